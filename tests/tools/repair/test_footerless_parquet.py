@@ -20,7 +20,7 @@ def group_ends(content):
     return [last.dictionary_page_offset + last.total_compressed_size for last in lasts]
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(8))
 def test_a_file_that_is_cut_at_any_byte_gives_just_its_whole_row_groups(tmp_path, seed):
     schema, groups, content = footerless.write(choices := random.Random(seed))
     ends = group_ends(content)

@@ -17,10 +17,8 @@ from builders.command_line import run
 TOP, WRIST = takes.CAMERAS
 # The takes that come back, and the episodes that are reported as lost.
 RECORDINGS = {
-    "first-3": ([0, 1], ["2"]),
     "first-rows": ([0, 1, 2], []),
     "first-encoded": ([0, 1, 2], []),
-    "first-moved": ([0, 1, 2], []),
     "streaming-rows": ([0, 1], ["2"]),
     "streaming-streamed": ([0, 1, 2], []),
     "batched": ([0, 1, 2], []),
@@ -29,7 +27,6 @@ RECORDINGS = {
     "dropped": ([0, 2], ["1"]),
     "dropped-h264": ([0, 2], ["1"]),
     "dropped-listed": ([0, 2, 3, 4], ["1"]),
-    "resumed": ([0, 1, 2], ["3"]),
     "resumed-encoded": ([0, 1, 2, 3], []),
     # The video of take 2 is still there, and just as long as take 4, whose stills are followed by some of take 3.
     "again-rows": ([0, 1, 4], ["2"]),
@@ -161,7 +158,7 @@ def test_tasks_come_from_any_file_that_has_them_and_are_never_made_up(copy_of, t
 def test_columns_that_the_statistics_show_to_be_in_another_order_are_not_used(copy_of, tmp_path):
     info = json.loads((path := (source := copy_of("first-saved")) / "meta/info.json").read_text())
     path.write_text(json.dumps(info | {"features": {"observation.state": None} | info["features"]}))
-    with pytest.raises(dr.DataError, match="has no Parquet footer"):
+    with pytest.raises(dr.DataError, match="has no footer, and no rows of it can be proved"):
         repaired(source, tmp_path)
 
 

@@ -77,7 +77,8 @@ def _has_no_footer(file: SourceFile) -> bool:
 def _schema_of_any(files: list[SourceFile]) -> list[Any]:
     for file in files:
         with suppress(DamageError), tables.parquet(file) as opened:
-            return [opened.schema_arrow.remove_metadata()]
+            schema = opened.schema_arrow.remove_metadata()
+            return [] if any(map(tables.holds_messages, schema)) else [schema]  # whose types differ from file to file
     return []
 
 
@@ -186,7 +187,10 @@ def stored_episodes(
         try:
             own = list(_episodes_in(info, file))
         except DamageError as error:
-            lost.append(error.problem)
+            text = f"{file.path} has no footer, and no rows of it can be proved."
+            lost.append(
+                error.problem.replace(file=file.path, text=text if error.problem.code == "cut-off-file" else str(error))
+            )
             continue
         for episode in own:
             is_saved = episode.number < info.total_episodes or episode.number in declared or episode is not own[-1]

@@ -35,6 +35,7 @@ from demoreel.storage.files import SourceFile
 from demoreel.storage.locations import Location
 
 _MOST_NAMED = 10_000  # of the episodes that only a total tells of, which may be any number
+_TASK_LISTS = ("tasks.parquet", "tasks.jsonl")  # whose loss is told for each episode that it leaves without a task
 _CUT, _STILLS = 1, 2  # the columns of a camera, after the reader's own
 _Chosen = dict[int, dict[str, Frames | Clip]]  # by episode and camera
 
@@ -50,7 +51,8 @@ def salvage(root: Location) -> Source:
     leftovers = Leftovers(info, cache, can_resume)
     lost += _without_rows(info, declared, stored, leftovers)
     if not episodes:
-        return Source("lerobot", root, [], np.empty(0, np.int64), {}, lambda _: {}, missing=lost)
+        told = [one if one.episode is None else one.replace(text=f"Episode {one.episode}: {one}") for one in lost]
+        return Source("lerobot", root, [], np.empty(0, np.int64), {}, lambda _: {}, missing=told)
 
     videos = {
         file.path: video
@@ -64,8 +66,8 @@ def salvage(root: Location) -> Source:
     source = source_of(info, files, only, ("salvaged", digest([repr(only), repr(files.every())])))
     cut = {path: video for path, video in videos.items() if video.is_cut}
     cameras = {key: _camera(source, info, key, chosen, cut, cache) for key in info.video_paths if key in source.columns}
-    is_about_tasks = ("tasks.parquet", "tasks.jsonl")
-    lost += [one for one in source.missing if one not in lost and not str(one.file).lower().endswith(is_about_tasks)]
+    told_of = {one.file for one in lost if one.file} | {str(root / "meta" / name) for name in _TASK_LISTS}
+    lost += [one for one in source.missing if one.file not in told_of]
     columns = {
         **source.columns,
         **cameras,
