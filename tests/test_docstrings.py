@@ -32,6 +32,9 @@ NOT_CONSTRUCTED = [
     dr.Field,
     dr.Finding,
     dr.Live,
+    dr.RankedEpisode,
+    dr.Ranking,
+    dr.Reason,
     dr.Recipe,
     dr.Report,
 ]

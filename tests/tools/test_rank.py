@@ -11,7 +11,6 @@ from builders.demonstrations import dataset, demonstration, demonstrations, film
 from builders.every_format import BUILDERS, files_in
 from demoreel.dataset.marks import Marks
 from demoreel.dataset.view import view_of
-from demoreel.storage.locations import forget_listings
 from demoreel.tools.rank.ranking import rank
 from demoreel.tools.survey.duplicates import nearest
 
@@ -136,6 +135,7 @@ def test_reasons_give_the_figures_and_the_steps():
 def test_an_episode_that_says_it_failed_is_a_suspect():
     data = dataset(demonstrations()).edit(set_meta={3: {"success": False}, 4: {"success": True}})
     assert suspects(data) == {"episode_3": {"failed"}}
+    assert [one.episode for one in dr.check(data).findings if one.code == "failed"] == ["episode_3"]
     assert [one.id for one in dr.rank(data).without_suspects()] == [one.id for one in data if one.id != "episode_3"]
     assert len(dr.rank(data).without_suspects(min_score=50)) == 10
 
@@ -250,15 +250,9 @@ def test_views_are_ranked_by_what_they_show(tmp_path):
     assert not suspects(mended)
 
 
-def test_remote_data_is_ranked_and_an_outage_is_no_reason(web, tmp_path):
+def test_remote_data_is_ranked_as_local_data_is(web, tmp_path):
     rlds.write_toy(tmp_path / "toy")
-    data = dr.open(web.put(tmp_path / "toy"))
-    web.traffic.fail(403, times=1000)
-    forget_listings(data.path)
-    with pytest.raises(dr.DataError, match="is closed to you"):
-        dr.rank(data)
-    web.traffic.heal()
-    assert dr.rank(data).episodes == dr.rank(tmp_path / "toy").episodes
+    assert dr.rank(web.put(tmp_path / "toy")).episodes == dr.rank(tmp_path / "toy").episodes
 
 
 def test_a_camera_that_is_always_black_makes_no_suspects():

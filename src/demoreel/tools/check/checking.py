@@ -90,7 +90,7 @@ def examine(survey: Survey, deep: bool, checksums: bool) -> CheckResult:
         for look in _VALUE_CHECKS:
             found += look(subject)
         found += damage.large_fields(subject, deep, survey.glances)
-        found += survey.warnings()
+        found += survey.warnings(deep)
     return result_of(subject, found)
 
 
@@ -148,7 +148,7 @@ def _merge_shared_notes(subject: Subject, problems: Iterable[Problem]) -> Iterat
         if len(ids) < _FEWEST_SHARING or 2 * len(ids) <= count:
             yield from alike
         else:
-            text = f"{alike[0].text} That is episode {ids[0]}, and {len(ids):,} of the {count:,} episodes are like it."
+            text = f"{alike[0].text} This is episode {ids[0]}, one of {len(ids):,} such episodes among {count:,}."
             yield Problem(text, code, field=field, episodes=len(ids), episode_ids=ids)
 
 

@@ -21,12 +21,11 @@ from demoreel.formats import registry
 from demoreel.formats.registry import has_trait
 from demoreel.runtime.executors import map_shards
 from demoreel.tools.check.report import CODES, is_error
-from demoreel.tools.survey.glances import SAMPLED_AT, Glance, Glances, glance_at, sampled_steps
+from demoreel.tools.survey.glances import BLACK_UP_TO, SAMPLED_AT, Glance, Glances, glance_at, sampled_steps
 from demoreel.tools.survey.subject import Subject
 
 _MOST_EPISODES, _MOST_BYTES = 64, 64 << 20  # sampled of each field
 _COMPARED_SIDE = 128
-_BLACK_UP_TO = 8  # of 255
 _CODEC_MEAN, _CODEC_MOST = 0.25, 8  # by how much the copies of one frame differ after video coding
 _FROZEN_SECONDS, _FROZEN_STEPS = 2, 30
 _FEWEST_STEPS = 5  # of an episode that is frozen throughout
@@ -235,7 +234,7 @@ class _FrameWatcher:
             self._glances[step] = glance_at(frame)
         stride = math.ceil(max(frame.shape[:2]) / _COMPARED_SIDE)
         picture = np.array(frame[::stride, ::stride])
-        limit = _BLACK_UP_TO if field.kind == "image" and field.dtype == np.uint8 else 0
+        limit = BLACK_UP_TO if field.kind == "image" and field.dtype == np.uint8 else 0
         if (abs(picture) <= limit).all() and (abs(frame) <= limit).all():
             self._black.append(step)
             self._picture = np.empty(0)

@@ -80,6 +80,7 @@ _WARNINGS = {
     "duplicate-episode": ("An episode was saved or merged twice.", "Leave out the copy, which doubles its weight."),
     "split-leak": ("The splits overlap, so validation looks too good.", "Take it out of one, or use train_val_split."),
     "jump": ("A tracking glitch, a reset or lost steps.", _LOOK),
+    "failed": ("The attempt did not succeed.", "Leave it out, unless the policy learns from failures too."),
     "other-units": (_SETTINGS, "Convert the episode's values with `derive`, or leave it out."),
     "empty-action": ("The leader arm or the controller was not connected.", "Leave out the episode."),
     "unfollowed-action": ("The robot was off or blocked, or two recordings were mixed up.", _LOOK),

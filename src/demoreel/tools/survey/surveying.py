@@ -1,5 +1,6 @@
 """Measure a dataset's episodes once, for the comparisons of both `check` and `rank`."""
 
+import math
 from collections.abc import Iterator
 from functools import cached_property
 from itertools import chain
@@ -7,7 +8,7 @@ from itertools import chain
 import numpy as np
 
 from demoreel.dataset.field import TASK
-from demoreel.dataset.outcomes import stated_outcomes
+from demoreel.dataset.outcomes import Outcome, stated_outcomes
 from demoreel.dataset.view import View
 from demoreel.errors import Problem
 from demoreel.tools.survey.cameras import Cameras
@@ -22,6 +23,7 @@ from demoreel.tools.survey.subject import Subject
 from demoreel.tools.survey.summaries import Extents, Textures
 
 _FAILED_SCORE = 10  # above what is merely odd, since the dataset says so itself
+_ASKED_FOR_OUTCOME = 16  # episodes. If none of them states one, a quick check asks no others.
 _FARTHEST_STATE = 20  # scales from the median. A state in other units must not swamp the distances between the rest.
 
 
@@ -33,16 +35,21 @@ class Survey:
         self.glances: Glances = {}
         self.ids = [subject.source.ids[episode] for episode in subject.episodes.tolist()]
 
-    def warnings(self) -> Iterator[Problem]:
+    def warnings(self, deep: bool) -> Iterator[Problem]:
         """Yield what is near certain, from the frames that have been seen so far."""
-        for evidence in self._near_certain(self._cameras()) if len(self.ids) >= FEWEST_PEERS else ():
+        found = list(self._near_certain(self._cameras())) if len(self.ids) >= FEWEST_PEERS else []
+        # Metadata can be slow to read, and most datasets state no outcome.
+        sample = self.subject.episodes[:: max(1, math.ceil(len(self.ids) / _ASKED_FOR_OUTCOME))]
+        if deep or any(self._outcomes(sample)):
+            found.append(self._failures)
+        for evidence in found:
             for at in np.flatnonzero(evidence.certain).tolist() if evidence.certain is not None else ():
                 yield evidence.explain(at).replace(episode=self.ids[at])
 
     def evidence(self) -> Iterator[Evidence]:
         """Yield every comparison. This goes through the small fields once more, for the measures that take longer."""
         cameras, signals, peers = self._cameras(), self._signals, self._peers
-        yield from chain(self._near_certain(cameras), [self._failures()])
+        yield from chain(self._near_certain(cameras), [self._failures])
         states = np.full((len(self.ids), len(SAMPLED_AT), signals.width), np.nan)
         if signals.width:
             extents, agreement = self._measured
@@ -96,12 +103,16 @@ class Survey:
         glances = {key: [own.get(episode) for episode in episodes] for key, own in self.glances.items()}
         return Cameras(glances, self._peers, self.ids)
 
+    def _outcomes(self, episodes: np.ndarray) -> list[Outcome | None]:
+        return stated_outcomes(View(self.subject.source, self.subject.data.reopen, episodes))
+
+    @cached_property
     def _failures(self) -> Evidence:
-        data = self.subject.data
-        outcomes = stated_outcomes(View(data.source, data.reopen, self.subject.episodes))
-        failed = {at: one.stated_by for at, one in enumerate(outcomes) if one is not None and not one.success}
+        outcomes = self._outcomes(self.subject.episodes)
+        stated_by = [one.stated_by if one is not None and not one.success else "" for one in outcomes]
+        has_failed = np.array(list(map(bool, stated_by)), bool)
 
         def explain(at: int) -> Problem:
-            return Problem(f"It failed, according to {failed[at]}.", "failed")
+            return Problem(f"It failed, according to {stated_by[at]}.", "failed")
 
-        return Evidence(_FAILED_SCORE * np.isin(np.arange(len(outcomes)), list(failed)), explain)
+        return Evidence(_FAILED_SCORE * has_failed, explain, has_failed)
