@@ -216,7 +216,8 @@ def borrow(role):
 def stuck_gripper(role, at):
     def plant(it):
         def stick(values, key):
-            values[:, it.data.grippers(key)] = at(values[:, it.data.grippers(key)])
+            if grippers := it.data.grippers(key):
+                values[:, grippers] = at(values[:, grippers])
             return values
 
         def moves(episode):
