@@ -24,6 +24,7 @@ from demoreel.render.display import (
     to_jpeg,
 )
 from demoreel.sampling.recipe import bound_of
+from demoreel.tools.check.report import path_shortener
 from demoreel.tools.info import first_tasks
 from demoreel.tools.timeline import Timeline, timeline
 from demoreel.transforms.pairing import match_names
@@ -62,10 +63,11 @@ def describe_episode(state: ViewerState, position: int) -> dict[str, Any]:
 
 def describe_left_out(state: ViewerState, wanted: str) -> dict[str, Any] | None:
     """Say why an episode that the files name, such as an empty one, is not in the dataset. Of any other, say None."""
-    reasons = [str(problem) for problem in state.problems if problem.episode == wanted]
+    reasons = [problem.text for problem in state.problems if problem.episode == wanted]
     if not reasons or wanted in state.ids:
         return None
-    return {"dataset": title_of(state.data.source), "id": wanted, "leftOut": reasons}
+    shorten = path_shortener(state.data.path)
+    return {"dataset": title_of(state.data.source), "id": wanted, "leftOut": list(map(shorten, reasons))}
 
 
 def _meta(episode: EpisodeView) -> list[tuple[str, str]]:
@@ -134,6 +136,7 @@ def describe_curves(episode: EpisodeView, key: str) -> tuple[dict[str, Any], lis
         exact, steps = np.zeros(values.shape, f"<{stored.kind}8"), np.flatnonzero(np.isfinite(values[:, 0]))
         exact[steps] = episode[key][steps].reshape(len(steps), -1)
         parts.append(exact.T.tobytes())
+    problem = problem and path_shortener(episode.source.path)(problem)
     return {"bytes": values.itemsize, "isSigned": stored.kind != "u", "problem": problem}, parts
 
 
@@ -187,7 +190,7 @@ class Cameras:
     """Serves a dataset's frames as JPEG."""
 
     def __init__(self, data: View) -> None:
-        self._data = data
+        self._data, self._shorten = data, path_shortener(data.path)
         self._scale = lru_cache(64)(lambda position, key: colour_scale(data[position], key))
 
     def run(self, position: int, key: str, steps: range, longest_side: int = LONGEST_SIDE) -> _FrameRun:
@@ -196,7 +199,7 @@ class Cameras:
             raise ValueError(f"{key!r} holds no frames.")
         jpegs, problems, legend = [], [], ""
         for frame in coloured_frames(self._data[position], key, np.array(steps, np.int64), self._scale(position, key)):
-            problems.append(frame if isinstance(frame, str) else None)
+            problems.append(self._shorten(frame) if isinstance(frame, str) else None)
             if isinstance(frame, str):
                 jpegs.append(b"")
             else:

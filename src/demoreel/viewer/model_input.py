@@ -17,6 +17,7 @@ from demoreel.sampling.clocks import FixedRate, Timing
 from demoreel.sampling.recipe import Recipe, bound_of
 from demoreel.sampling.samples import Samples
 from demoreel.sampling.window import Window, clock_of, is_timed, slots_of
+from demoreel.tools.check.report import path_shortener
 from demoreel.tools.sample import Entry, one_sample, starter_sample
 from demoreel.transforms.arranging import Drop
 from demoreel.transforms.frames import FrameTransform, without_keys
@@ -53,7 +54,7 @@ def _lost_fields(one_episode: View, recipe: Recipe) -> dict[str, str]:
         if column := one_episode.source.columns.get(key):  # a rewritten action has none yet
             column.prepare()  # which may find more gaps
             if gap := column.gaps.get(one_episode[0].number):
-                lost[key] = str(gap.reason)
+                lost[key] = path_shortener(one_episode.path)(gap.reason.text)
     return lost
 
 

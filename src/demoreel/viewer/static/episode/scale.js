@@ -68,6 +68,6 @@ function decimalsFor(series) {
   const size = order(Math.max(-low, high));
   if (!(high > low) || size < -3 || size - order(high - low) < FAR_ORDERS) return null;
   const { values } = series[0];
-  const known = (values instanceof Float32Array ? 6 : 15) - size; // further digits would be made up
+  const known = (values instanceof Float32Array ? 5 : 15) - size; // further digits would be made up
   return Math.max(0, Math.min(1 - order((high - low) / values.length), known));
 }
