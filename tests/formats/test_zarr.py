@@ -245,3 +245,32 @@ def test_another_kind_of_store_is_refused_by_name(tmp_path):
     built.write_array(tmp_path / "temperature", np.arange(5))
     with pytest.raises(dr.DataError, match="no array meta/episode_ends"):
         dr.open(tmp_path)
+
+
+@pytest.mark.parametrize("store", ["", "/buffer.zarr"])
+@pytest.mark.parametrize("is_group", [False, True])
+def test_stores_in_folders_of_splits_open_as_one(tmp_path, store, is_group):
+    root = tmp_path / "data"
+    built.write_buffer(root / f"train{store}")
+    built.write_buffer(root / f"val{store}", {"action": -built.actions(5), "img": built.frames(5)}, ends=[5])
+    if is_group:
+        built.write_json(root / ".zgroup", {"zarr_format": 2})
+    data = dr.open(root, fps=10)
+    assert (data.format, data.path, data[3].id) == ("zarr", root, f"val{store}/episode_0")
+    np.testing.assert_array_equal(whole(data, "action"), np.concatenate([built.actions(), -built.actions(5)]))
+    np.testing.assert_array_equal(whole(pickle.loads(pickle.dumps(dr.open(root, split="val"))), "img"), built.frames(5))
+    assert "error" not in {finding.severity for finding in dr.check(root, deep=True).findings}
+    assert len(dr.open(dr.pack(data, tmp_path / "pack"), split="train")) == 3
+
+
+def test_splits_are_refused_if_they_differ_or_a_store_would_be_left_out(tmp_path):
+    built.write_buffer(tmp_path / "train")
+    built.write_buffer(tmp_path / "val", {"action": built.actions()})
+    with pytest.raises(dr.DataError, match=r"open each by itself.*only the first has 'img'"):
+        dr.open(tmp_path)
+    built.write_buffer(tmp_path / "extra.zarr")
+    with pytest.raises(dr.DataError, match="not one dataset"):
+        dr.open(tmp_path)
+    built.write_json(tmp_path / ".zgroup", {"zarr_format": 2})
+    with pytest.raises(dr.DataError, match="has no array meta/episode_ends"):
+        dr.open(tmp_path)

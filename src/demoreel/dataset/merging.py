@@ -44,7 +44,7 @@ def merge(datasets: Iterable[DatasetLike] | Mapping[str, DatasetLike]) -> View:
     firsts = starts_of([len(data.source.ids) for data in named.values()])
     episodes = np.concatenate([first + data.episodes for first, data in zip(firsts, named.values(), strict=False)])
     reopen = partial(_reopen, {name: data.opener() for name, data in named.items()})
-    return View(_join({name: data.source for name, data in named.items()}), reopen, episodes)
+    return View(_merged({name: data.source for name, data in named.items()}), reopen, episodes)
 
 
 def merged_id(name: object, episode: str) -> str:
@@ -67,10 +67,26 @@ def _episodes_of(problem: Problem) -> tuple[object, ...]:
 
 
 def _reopen(openers: Mapping[str, Callable[[], View]]) -> Source:
-    return _join({name: opener().source for name, opener in openers.items()})
+    return _merged({name: opener().source for name, opener in openers.items()})
 
 
-def _join(named: Mapping[str, Source]) -> Source:
+def _merged(named: Mapping[str, Source]) -> Source:
+    """Join the sources, and record what they were."""
+    joined = join_sources(named)
+    edits = digest([(name, part.edits, part.options) for name, part in named.items()])
+    origins = [Problem(f"Episodes {merged_id(name, '*')} are from {part.path}.") for name, part in named.items()]
+    return replace(
+        joined,
+        notes=_distinct([*origins, *joined.notes]),
+        version=None if joined.version is None else (joined.version, edits),
+        edits=edits,
+        originals=[(merged_id(name, lead), one) for name, part in named.items() for lead, one in part.as_opened],
+        merged=[source for part in named.values() for source in part.parts],
+    )
+
+
+def join_sources(named: Mapping[str, Source]) -> Source:
+    """Put the sources end to end, with each one's name before its episodes' ids."""
     parts = with_same_labels(list(named.values()))
     first, firsts = parts[0], starts_of([len(part.ids) for part in parts])
     for other in parts[1:]:
@@ -81,7 +97,6 @@ def _join(named: Mapping[str, Source]) -> Source:
         owner = int(firsts.searchsorted(episode, side="right")) - 1
         return parts[owner].meta(episode - firsts.item(owner))
 
-    edits = digest([(name, part.edits, part.options) for name, part in named.items()])
     versions = [(str(part.path), part.version) for part in parts]
     formats = list(dict.fromkeys(part.format for part in parts))
     return Source(
@@ -99,15 +114,12 @@ def _join(named: Mapping[str, Source]) -> Source:
         missing=_distinct(_with_merged_ids(name, line) for name, part in named.items() for line in part.missing),
         notes=_merge_notes(named),
         unread={key: why for part in parts for key, why in part.unread.items()},
-        version=None if any(part.version is None for part in parts) else (versions, edits),
+        version=None if any(part.version is None for part in parts) else versions,
         linked_files=[file for part in parts for file in part.linked_files],
         options=_shared_options(parts),
         is_excerpt=any(part.is_excerpt for part in parts),
         is_cut_short=any(part.is_cut_short for part in parts),
         rearranged=frozenset().union(*(part.rearranged for part in parts)),
-        edits=edits,
-        originals=[(merged_id(name, lead), one) for name, part in named.items() for lead, one in part.as_opened],
-        merged=[source for part in named.values() for source in part.parts],
     )
 
 
@@ -202,7 +214,7 @@ def _merge_splits(parts: list[Source], firsts: np.ndarray) -> dict[str, np.ndarr
 
 def _merge_notes(named: Mapping[str, Source]) -> list[Problem]:
     """Gather the parts' notes. One that is not true of every part says which it is about."""
-    notes = [Problem(f"Episodes {merged_id(name, '*')} are from {part.path}.") for name, part in named.items()]
+    notes = []
     for name, part in named.items():
         for note in part.notes:
             is_shared = all(note.text in map(str, other.notes) for other in named.values())

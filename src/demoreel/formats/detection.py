@@ -45,11 +45,19 @@ def locate(path: Location, wanted: str | None, options: Mapping[str, object] | N
         return path, _FOLDERS
     if len(found) == 1 and is_complete:
         return found[0]
+    if found and is_complete and _are_splits(path, found):
+        return path, found[0][1]
     if not found and path.name in _PART_FOLDERS and (owner := _owner_of(path.parent, wanted)):
         return path.parent, owner
     if wanted is not None and not found:
         return path, wanted  # its reader says what is lacking
     raise _several_datasets(path, found) if found else _no_dataset(path)
+
+
+def _are_splits(path: Location, found: list[tuple[Location, str]]) -> bool:
+    """Whether one reader would join just these datasets, as the splits of one."""
+    parts = member_of(found[0][1], "split_parts", lambda _: ())(path)
+    return set(parts) == {place for place, _ in found}
 
 
 def _is_loose_files(path: Location, found: set[str]) -> bool:

@@ -65,6 +65,7 @@ class Reader(Protocol):
       when every value is about to be read.
     - `declared(path, options, always)` returns a `Catalog`, by which a large remote dataset opens unindexed.
     - `read_salvaged(path)` returns a `Source` of all that can be proved, where that is more than `read` gives.
+    - `split_parts(path)` lists the datasets in folders such as train and val, which `read(path)` joins as its splits.
     - `environment()` names the installed decoders that its cache entries depend on.
     - `read_outline(path, open_files)` returns the `Item` that `tree` shows in place of the episodes and fields.
     - `WRITERS`: for each name that `convert` takes, where its `writing.base.Writer` is, as "module:attribute".

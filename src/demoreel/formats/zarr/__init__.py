@@ -29,10 +29,16 @@ def recognizes(path: Location) -> bool:
     return stores.recognizes(path)
 
 
-def read(path: Location, options: "OpenOptions") -> "Source":
-    from demoreel.formats.zarr.reader import read_buffer
+def split_parts(path: Location) -> list[Location]:
+    from demoreel.formats.zarr.splits import split_stores
 
-    return read_buffer(path, options)
+    return list(split_stores(path))
+
+
+def read(path: Location, options: "OpenOptions") -> "Source":
+    from demoreel.formats.zarr.splits import read_buffers
+
+    return read_buffers(path, options)
 
 
 def check(source: "Source", deep: bool) -> list[Problem]:
@@ -45,10 +51,10 @@ def check(source: "Source", deep: bool) -> list[Problem]:
 def check_before_reading(source: "Source", deep: bool) -> list[Problem]:
     """Do what `check` does for a caller that goes on to read every value, so that no chunk is decoded twice."""
     from demoreel.formats.zarr.arrays import Array
-    from demoreel.formats.zarr.reader import read_buffer
+    from demoreel.formats.zarr.splits import read_buffers
 
     if deep:
-        read_buffer(source.path, replace(source.options, checksums=True), Array.verify_what_reads_skip)
+        read_buffers(source.path, replace(source.options, checksums=True), Array.verify_what_reads_skip)
     return []
 
 

@@ -24,17 +24,17 @@ _ENCRYPTED = 1
 
 def recognizes(path: Location) -> bool:
     if path.is_dir():
-        return (path / ENDS).is_dir() or (_is_group(path) and not _is_inside_store(path))
+        return (path / ENDS).is_dir() or (is_group(path) and not _is_inside_store(path))
     name = path.name.lower()
     return path.is_file() and (name.endswith(".zarr.zip") or (name.endswith(".zip") and _zips_a_store(path)))
 
 
-def _is_group(folder: Location) -> bool:
+def is_group(folder: Location) -> bool:
     return (folder / V2_GROUP).is_file() or as_spelled(folder / V3_NODE).is_file()
 
 
 def _is_inside_store(folder: Location) -> bool:
-    return _is_group(folder.parent) or (folder.parent / ENDS).is_dir()
+    return is_group(folder.parent) or (folder.parent / ENDS).is_dir()
 
 
 def _zips_a_store(path: Location) -> bool:
