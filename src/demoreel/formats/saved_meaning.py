@@ -57,6 +57,11 @@ def meaning_to_json(source: Source) -> dict[str, Any]:
     }
 
 
+def history_to_json(source: Source, credits: Saved) -> dict[str, Any]:
+    """What an output saves of its past: its sources, and whether a trim has cut off the end of some episode."""
+    return {"credits": credits} | ({"cut_short": True} if source.is_cut_short else {})
+
+
 def checksum(content: bytes) -> str:
     return hashlib.blake2b(content, digest_size=8).hexdigest()
 
@@ -111,7 +116,8 @@ def with_saved_meaning(
         record = json.loads(saved) if isinstance(saved, str) else saved
         if fault := version_fault(get_entry(record, "version", Any), VERSION):
             return _with_fault(source, f"The meaning in {where} {fault}", where)
-        source = replace(source, saved_credits=record.get("credits"))  # which hold whatever else has changed
+        # These two hold whatever else has changed.
+        source = replace(source, saved_credits=record.get("credits"), is_cut_short=record.get("cut_short") is True)
         for key, kind in _ENTRIES.items():
             get_entry(record, key, kind)
         source = with_flips(_with_colours(source, record), get_entry(record, "flips", dict[str, str], {}))

@@ -29,7 +29,7 @@ from demoreel.formats.pack import MANIFEST, SHARDS, UNFINISHED
 from demoreel.formats.pack.manifest import VERSION, Manifest, NewerPackError, Shard, StoredField, read_manifest
 from demoreel.formats.pack.reader import decode_jpeg_into, is_whole, read_pack
 from demoreel.formats.pack.writer import Encoder, FieldShard, FieldSpec, MetaShard, encoded_meta, split_into_shards
-from demoreel.formats.saved_meaning import meaning_to_json
+from demoreel.formats.saved_meaning import history_to_json, meaning_to_json
 from demoreel.formats.writing.credits import credits_of
 from demoreel.formats.writing.rows import read_span
 from demoreel.output.listing import list_files
@@ -276,7 +276,7 @@ class PackPlan:
             meaning = replace(meaning, origins={**settled, **meaning.origins})
         columns = {key: with_field(source.columns[key], stored.field) for key, stored in fields.items()}
         credits = credits_of(self._data).to_json(with_notices=True)
-        return meaning_to_json(replace(source, columns=columns, meaning=meaning)) | {"credits": credits}
+        return meaning_to_json(replace(source, columns=columns, meaning=meaning)) | history_to_json(source, credits)
 
     def _missing(self, fields: Mapping[str, StoredField]) -> list[Problem]:
         """Return the source's warning, unless a choice of episodes or fields has left out every row that it lacks."""

@@ -107,3 +107,12 @@ def test_an_episode_that_is_cut_short_does_not_become_terminal(tmp_path, edit, n
         written = dr.open(dr.convert(source, tmp_path / f"out_{number}", "rlds"))
         assert {"done", "is_terminal"} & set(written.fields) == {name}
         assert np.flatnonzero(written[0][name][:]).tolist() == [len(data[0]) - 1]
+
+
+@pytest.mark.parametrize("to", ["pack", "lerobot", "hdf5", "rlds"])
+def test_an_output_remembers_that_it_was_cut_short(tmp_path, to):
+    steps = np.arange(9)
+    data = dr.from_episodes([{"action": steps.astype("f4"), "done": steps == 8}], fps=30).edit(trim=(0, 2))
+    first = dr.open(dr.pack(data, tmp_path / "first") if to == "pack" else dr.convert(data, tmp_path / "first", to))
+    written = dr.open(dr.convert(dr.open(dr.pack(first, tmp_path / "second")), tmp_path / "out", "rlds"))
+    assert {"done", "is_terminal"} & set(written.fields) == {"done"}

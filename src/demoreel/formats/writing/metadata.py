@@ -15,7 +15,7 @@ from demoreel.dataset.source import Source
 from demoreel.dataset.view import EpisodeView, View
 from demoreel.errors import listing
 from demoreel.formats.registry import member_of
-from demoreel.formats.saved_meaning import FILE, meaning_to_json, tail_checksum
+from demoreel.formats.saved_meaning import FILE, history_to_json, meaning_to_json, tail_checksum
 from demoreel.formats.writing.base import LeftOut, Mapped, Request
 from demoreel.formats.writing.credits import credits_of, notice_files
 from demoreel.output.parts import Part, Receipt
@@ -82,7 +82,8 @@ def saved_meaning(request: Request, fields: Sequence[Mapped], checksums: Mapping
     columns = {mapped.key: with_field(request.column(mapped.source), mapped.field) for mapped in fields}
     output = replace(source, columns=columns, meaning=source.meaning.rekeyed(keys.get))
     credits = credits_of(request.data, request.options.get("license")).to_json(with_notices=False)
-    return meaning_to_json(output) | {"episodes": len(request.data), "checksums": dict(checksums), "credits": credits}
+    written = {"episodes": len(request.data), "checksums": dict(checksums)}
+    return meaning_to_json(output) | written | history_to_json(source, credits)
 
 
 def write_folder(
