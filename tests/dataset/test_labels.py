@@ -5,6 +5,7 @@ import pickle
 from pathlib import Path
 
 import numpy as np
+import pyarrow.parquet as pq
 import pytest
 
 import demoreel as dr
@@ -37,6 +38,7 @@ def assert_labelled_as_in_the_fixture(data):
     assert values(data, "subtask") == [[""] * 4, ["reach", "", "lift"], [""] * 4]
     assert values(data, "episode_success") == [[0] * 4, [1] * 3, [-1] * 4]
     assert [one and one.success for one in stated_outcomes(view_of(data))] == [False, True, None]
+    assert [episode.meta.get("success") for episode in data] == [False, True, None]
 
 
 @pytest.fixture
@@ -47,7 +49,6 @@ def data(tmp_path):
 def test_version_3_applies_and_is_written_only_for_labels(data, tmp_path):
     labelled = data.select(V3)
     assert_labelled_as_in_the_fixture(pickle.loads(pickle.dumps(labelled)))
-    assert [episode.meta.get("success") for episode in labelled] == [False, True, None]
     assert labelled.roles == data.roles
     (loaded := Marks.load(V3)).save(again := tmp_path / "again.json")
     assert again.read_text() == V3.read_text()
@@ -122,6 +123,30 @@ def test_a_label_overrules_the_metadata_and_leaves_the_recorded_flags(tmp_path):
     assert labelled[0].meta == {"is_episode_successful": False, "success": False}
     assert values(labelled, "episode_success") == [[0] * 3, [1] * 3]
     assert values(labelled, "next.success") == values(data, "next.success")
+
+
+def test_the_metadata_says_what_the_field_says(tmp_path):
+    flagged = {"action": np.zeros((2, 2)), "next.success": np.array([False, True])}
+    data = dr.from_episodes([flagged | {"success": 0.75}, flagged, flagged | {"failure": True}], fps=10)
+    labelled = data.select(marks(tmp_path / "marks.json", data, at0={"success": False}))
+    assert labelled[0].meta == {"success": False, "source_success": 0.75}
+    assert [episode.meta["success"] for episode in dr.merge([labelled, data[1:]])] == [False, True, False, True, False]
+
+
+def test_lerobot_can_filter_by_success_however_it_was_recorded(data, tmp_path):
+    recorded = data.edit(set_meta={1: {"success": np.int64(1)}, 2: {"success": 0.5}})
+    labelled = recorded.select(marks(tmp_path / "marks.json", data, at0={"success": False}))
+    dr.convert(labelled, tmp_path / "out", "lerobot")
+    listed = pq.read_table(tmp_path / "out/meta/episodes/chunk-000/file-000.parquet").to_pydict()
+    assert (listed["success"], listed["source_success"]) == ([False, True, None], [None, None, 0.5])
+
+
+def test_a_flag_that_some_episodes_lack_stays_one_through_rlds(data, tmp_path):
+    view = data.edit(set_meta={0: {"checked": False, "note": "false"}, 1: {"checked": np.True_}})
+    for number, to in enumerate(["rlds", "rlds", "lerobot"]):
+        view = dr.open(dr.convert(view, tmp_path / str(number), to))
+        assert [episode.meta.get("checked") for episode in view] == [False, True, None]
+        assert view[0].meta["note"] == '"false"'
 
 
 def test_lerobots_numbered_subtasks_and_tasks_follow(tmp_path):

@@ -149,6 +149,7 @@ def test_act_trains_on_it(tmp_path):
     policy = make_policy(config, ds_meta=dataset.meta).train()
     prepare, _ = make_pre_post_processors(config, dataset_stats=dataset.meta.stats)
     assert set(config.input_features) == {CAMERA, "observation.state"}
+    assert not {"subtask", "episode_success"} & prepare(next(iter(torch.utils.data.DataLoader(dataset)))).keys()
 
     optimizer, losses = torch.optim.AdamW(policy.parameters(), 1e-3), []
     for batch in torch.utils.data.DataLoader(dataset, batch_size=8, shuffle=True):

@@ -16,7 +16,14 @@ from demoreel.dataset.derived_columns import ChangedEpisodes
 from demoreel.dataset.field import PERSISTENT, SUBTASK, TEXT_FIELD, Field
 from demoreel.dataset.marks import Subtask
 from demoreel.dataset.numbered_texts import follow_texts, numbered_texts
-from demoreel.dataset.outcomes import EPISODE_SUCCESS, UNKNOWN, is_flag, stated_outcomes, with_outcome
+from demoreel.dataset.outcomes import (
+    EPISODE_SUCCESS,
+    UNKNOWN,
+    is_flag,
+    stated_outcomes,
+    with_outcome,
+    with_success_entry,
+)
 from demoreel.dataset.small_columns import SmallColumn, episode_text
 from demoreel.dataset.source import Source
 from demoreel.dataset.view import EpisodeView, View
@@ -44,7 +51,8 @@ class SetOutcomes:
             return with_outcome(stored, outcomes[episode]) if episode in outcomes else stored
 
         note = f"The success of {counted(len(outcomes), 'episode')} was labelled."
-        return replace(_with_fields(source, {EPISODE_SUCCESS: ChangedEpisodes(column, changes)}, note), meta=meta)
+        labelled = _with_fields(source, {EPISODE_SUCCESS: ChangedEpisodes(column, changes)}, note)
+        return _with_success_entries(replace(labelled, meta=meta))
 
 
 @dataclass(frozen=True)
@@ -86,6 +94,7 @@ def with_same_labels(parts: Sequence[Source]) -> list[Source]:
             columns[SUBTASK] = _no_subtasks(part)
         if EPISODE_SUCCESS not in columns and is_in_some(EPISODE_SUCCESS, _OUTCOME_FIELD):
             columns[EPISODE_SUCCESS] = _stated_outcomes(View(part, lambda: part))
+            return _with_success_entries(replace(part, columns=columns))
         return replace(part, columns=columns)
 
     return list(map(completed, parts))
@@ -100,6 +109,10 @@ def _stated_outcomes(data: View) -> Column:
         return Entry({}, {"values": values.repeat(lengths)})
 
     return SmallColumn(_OUTCOME_FIELD, starts_of(lengths), load)
+
+
+def _with_success_entries(source: Source) -> Source:
+    return replace(source, meta=lambda number: with_success_entry(EpisodeView(source, number), source.meta(number)))
 
 
 def _no_subtasks(source: Source) -> Column:

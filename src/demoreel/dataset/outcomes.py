@@ -72,7 +72,26 @@ def outcome_in(meta: Mapping[str, Any]) -> Outcome | None:
 def with_outcome(meta: Mapping[str, Any], success: bool) -> dict[str, Any]:
     """Return metadata that states this outcome, also under each name that the recorder used for it."""
     restated = {key: success == bool(_SUCCEEDED.fullmatch(key)) for key in _outcome_keys(meta)}
-    return {**meta, **restated, SUCCESS: success}
+    return {**_with_score_aside(meta), **restated, SUCCESS: success}
+
+
+def with_success_entry(episode: EpisodeView, meta: dict[str, Any]) -> dict[str, Any]:
+    """Add `success` where the outcome is stated under another name, so that one filter finds every episode.
+
+    In a dataset with labels it is a bool in every episode that has it, as a column of LeRobot's list needs one type.
+    """
+    column = episode.source.columns.get(EPISODE_SUCCESS)
+    keys = [EPISODE_SUCCESS] if column and is_flag(column.field) else []
+    if not keys and meta.get(SUCCESS) is not None:
+        return meta
+    outcome = outcome_in(meta) or _in_fields(episode, keys, lambda _: True)
+    return _with_score_aside(meta) | ({SUCCESS: outcome.success} if outcome else {})
+
+
+def _with_score_aside(meta: Mapping[str, Any]) -> dict[str, Any]:
+    """Keep a score or a remark that was recorded as `success` under another name."""
+    is_score = meta.get(SUCCESS) is not None and _truth(meta[SUCCESS]) is None
+    return {f"source_{key}" if is_score and key == SUCCESS else key: value for key, value in meta.items()}
 
 
 def _outcome_keys(meta: Mapping[str, Any]) -> list[str]:

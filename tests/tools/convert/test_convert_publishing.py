@@ -219,3 +219,16 @@ def test_a_matrix_has_statistics_along_its_last_axis(tmp_path):
     found = json.loads((tmp_path / "out/meta/stats.json").read_text())["pose"]
     np.testing.assert_allclose(found["mean"], np.concatenate([poses, poses[:1] + 100]).mean(axis=(0, 1)), rtol=1e-6)
     assert found["count"] == [5]
+
+
+def test_an_outcome_under_another_name_is_found_as_success(tmp_path):
+    metas = [{"is_episode_successful": True, "user_id": "zoe"}, {"failure": True}, {}]
+    output = dr.convert(described(metas), tmp_path / "out", "lerobot")
+    listed = pq.read_table(Path(output) / LIST)
+    assert listed["success"].to_pylist() == [True, False, None] and "user_id" not in listed.column_names
+
+
+def test_the_card_explains_labels_and_a_source_that_is_no_file(tmp_path):
+    steps = {"action": np.zeros((2, 2), np.float32), "episode_success": np.full(2, -1, np.int8)}
+    _, text = card_of(dr.convert(dr.from_episodes([steps], fps=10), tmp_path / "out", "lerobot"))
+    assert "### Arrays given in Python" in text and "memory" not in text and "-1 if that is not known" in text

@@ -226,6 +226,8 @@ def metadata_value(example: Example, feature: Feature, where: str) -> Any:
         with suppress(UnevenError):
             shape = stored_shape(example, feature, 1, len(example.value_ends(stored)))
             values = decode_rows(feature, example.data(stored), 1, shape, where)
+            if feature.is_flag_as_text and not shape:
+                return {"true": True, "false": False}.get(values.item())
             return values.tolist()[0] if feature.dtype == TEXT or not shape else values[0]
     except RecordError as error:
         raise RecordError(f"{where}: {feature.key!r} cannot be read, as {error}. Copy the file again.") from error

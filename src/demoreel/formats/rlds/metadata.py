@@ -24,6 +24,8 @@ _VARIABLE = re.compile(r"\{([^{}]*)\}")
 UNKNOWN = -1
 Shape = tuple[int, ...]
 _STEPS = "steps"
+# The description that demoreel gives to a flag that some episodes lack, since RLDS has no value for "not known".
+FLAG_AS_TEXT = "A flag as JSON text: true, false, or null where it is not known."
 
 
 class Shard(NamedTuple):
@@ -110,6 +112,7 @@ class Feature:
     encoding: str = "none"  # or one bytes item per value: "bytes", "zlib", "image"
     sequences: Shape = ()  # the lengths of the Sequences around it, not counting the steps
     optional: bool = False
+    is_flag_as_text: bool = False
 
     @cached_property
     def name(self) -> str:
@@ -192,7 +195,8 @@ def read_schema(path: Location) -> Schema:
             except _UnsupportedError as reason:
                 schema.unread[Feature(key, TEXT).name] = str(reason)
                 continue
-            feature = replace(feature, sequences=sequences[feature.in_steps :])
+            is_flag = content["description"] == FLAG_AS_TEXT and feature.dtype == TEXT
+            feature = replace(feature, sequences=sequences[feature.in_steps :], is_flag_as_text=is_flag)
             limits.require_step_size(f"{path}: {key!r}", [abs(size) for size in feature.shape], feature.dtype.itemsize)
             (schema.steps if feature.in_steps else schema.metadata).append(feature)
     if not schema.steps:
@@ -218,7 +222,7 @@ def _leaves(
         inner = get_entry(content, "feature", Object)
         yield from _leaves(path, inner, keys, (*sequences, _dimension(content.get("length") or None)), depth + 1)
     else:
-        yield "/".join(keys), kind, content, sequences
+        yield "/".join(keys), kind, content | {"description": node.get("description")}, sequences
 
 
 def _kind_and_content(node: dict[str, Any]) -> tuple[str, Any]:

@@ -24,7 +24,7 @@ from demoreel.dataset.view import View
 from demoreel.errors import DamageError, DataError, byte_size
 from demoreel.formats.images import encode_jpeg, encode_lossless, fits_jpeg
 from demoreel.formats.options import Option
-from demoreel.formats.rlds.metadata import Feature, read_splits
+from demoreel.formats.rlds.metadata import FLAG_AS_TEXT, Feature, read_splits
 from demoreel.formats.rlds.records import ListKind, mask_crc
 from demoreel.formats.saved_meaning import FILE
 from demoreel.formats.writing.base import LeftOut, Mapped, Output, Request, Writer
@@ -222,6 +222,7 @@ class _Records:
         """Return the content of features.json."""
         notes = {one.name: {"description": ", ".join(one.field.names)} for one in self._fields if one.field.names}
         root, about_episodes = _group(), [feature for feature, _ in self._metadata().values()]
+        notes |= {one.key: {"description": FLAG_AS_TEXT} for one in about_episodes if one.is_flag_as_text}
         for feature in (*self.features, *self._new_flags.values(), *about_episodes):
             *groups, name = feature.key.split("/")
             members = root["featuresDict"]["features"]
@@ -261,17 +262,21 @@ class _Records:
 def _metadata_features(data: View) -> dict[str, tuple[Feature, bool]]:
     """Return each key's feature, and whether it is JSON text. It is, unless all episodes have one shape and type."""
     forms: dict[str, Counter[Field]] = {}
+    not_flags = set()
     for episode in data:
         for key, value in with_source_id(episode).items():
             array = as_array(value)
             form = Field(array.shape, array.dtype.newbyteorder("="), "text" if array.dtype == TEXT else "numeric")
             forms.setdefault(key, Counter())[form] += 1
+            if not isinstance(value, bool | np.bool_ | None):
+                not_flags.add(key)
     names = make_distinct({key: "/".join(re.findall(r"[\w. -]+", key)) or "_" for key in forms}, "/")
     features = {}
     for key, counts in forms.items():
         ((form, count),) = counts.most_common(1)
         is_json = count < len(data)
-        features[key] = _tensor_feature(f"episode_metadata/{names[key]}", TEXT_FIELD if is_json else form), is_json
+        feature = _tensor_feature(f"episode_metadata/{names[key]}", TEXT_FIELD if is_json else form)
+        features[key] = replace(feature, is_flag_as_text=feature.dtype == TEXT and key not in not_flags), is_json
     return features
 
 

@@ -147,6 +147,8 @@ def _saved(source: Source) -> Credits:
 def _credit(source: Source) -> Credit:
     """A pack that records no sources still tells what it was made from."""
     original = source.copied_from if source.saved_credits is None else None
+    if (original or source).format == "memory":
+        return Credit("Arrays given in Python")
     path = as_path(original.path) if original and not original.merged else source.path
     name, hub = source.name or path.name, _HUB.match(str(path))
     with suppress(RuntimeError):  # there is no home folder

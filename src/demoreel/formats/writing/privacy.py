@@ -15,7 +15,7 @@ _LOCAL_PATH = re.compile(
 )
 _CREDENTIAL = re.compile(r"://[^/\s]*@|[?&][\w-]*(sig|signature|token|key|secret|password|credential)=", re.IGNORECASE)
 _PRIVATE_KEY = re.compile(
-    r"(.*[/.])?(user|user_?name|login|host_?name|(\w+_)?(e_?mail|password|secret|(api|access|auth|hf)_?(key|token)))",
+    r"(.*[/.])?(user|user_?(name|id)|login|host_?name|(\w+_)?(e_?mail|password|secret|(api|access|auth|hf)_?(key|token)))",
     re.IGNORECASE,
 )
 _PATH_KEY = re.compile(r".*(path|dir|directory|folder|file|file_?name|root)s?", re.IGNORECASE)

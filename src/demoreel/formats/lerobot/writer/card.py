@@ -11,6 +11,7 @@ from urllib.parse import quote
 
 import yaml
 
+from demoreel.dataset.outcomes import EPISODE_SUCCESS
 from demoreel.formats.writing.credits import Credit, Credits, sealed
 from demoreel.formats.writing.licences import HUB_LICENCE, OTHER
 from demoreel.formats.writing.privacy import is_private
@@ -39,6 +40,10 @@ def card(info: Mapping[str, Any], credits: Credits, meta_keys: Iterable[str] = (
         "[meta/info.json](meta/info.json) has the numbers of episodes, frames and tasks.",
         "\n".join(_features(info["features"])),
     ]
+    if info["features"].get(EPISODE_SUCCESS, {}).get("dtype") == "int8":  # a visitor would take -1 for true
+        sections.append(
+            f"`{EPISODE_SUCCESS}` is 1 if the episode succeeded, 0 if it failed, and -1 if that is not known."
+        )
     if citations := dict.fromkeys(one.citation for one in credits.sources if one.citation):
         sections += ["## Citation", *map(_bibtex, citations)]
     return sealed("\n\n".join(sections) + "\n\n")

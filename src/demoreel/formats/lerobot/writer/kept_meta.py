@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from demoreel.dataset.editing import without_statistics
-from demoreel.dataset.outcomes import SUCCESS, outcome_in
+from demoreel.dataset.outcomes import with_success_entry
 from demoreel.dataset.view import EpisodeView, View
 from demoreel.errors import listing
 from demoreel.formats.lerobot.episode_meta import RESERVED, column_types, to_columns
@@ -23,9 +23,6 @@ class KeptMeta:
             key for meta in metas for key, value in meta.items() if is_private(key) or is_private(value, key)
         )
         self.metas = [{key: value for key, value in meta.items() if key not in self._private} for meta in metas]
-        for meta, kept in zip(metas, self.metas, strict=True):
-            if (outcome := outcome_in(meta)) and not outcome_in(kept):  # only a path stated it
-                kept[SUCCESS] = outcome.success
         self._types, self._is_empty = column_types(self.metas), not any(self.metas)
 
     def columns(self, episode: int) -> dict[str, Any]:
@@ -41,7 +38,7 @@ class KeptMeta:
 
 def _own_entries(episode: EpisodeView, is_renumbered: bool) -> dict[str, Any]:
     """Leave out what the list of episodes works out anew. Another recorder's entry of such a name steps aside."""
-    meta = with_source_id(episode)
+    meta = with_success_entry(episode, with_source_id(episode))
     if not is_renumbered and SOURCE_ID not in episode.meta:
         del meta[SOURCE_ID]
     if {"episode_index", "length"} <= meta.keys():
