@@ -426,6 +426,26 @@ def one_table_beside_all_frames_in_turn(root, e):
     film(root / "cam.mp4", np.concatenate([*map(frames, range(3))]))
 
 
+@layout("rgb")
+def text_for_each_step_in_a_numbered_folder(root, e):
+    stills(root / f"{e:03d}", e, "rgb_{}.png")
+    for t, row in enumerate(actions(e)):
+        np.savetxt(root / f"{e:03d}/action_{t}.txt", row)
+
+
+@layout(action="actions")
+def printed_vectors(root, e):
+    made(root / f"ep{e}/actions.txt").write_text("".join(f"{row}\n" for row in actions(e)))
+
+
+@layout("cam")
+def one_log_of_several_kinds_of_message(root, e):
+    times = unix_times(e, 1000)
+    rows = [({"t": ms, "grip": 1}, {"t": ms + 2} | step) for ms, step in zip(times, steps_of(e), strict=True)]
+    dump(root / f"ep{e}/log.jsonl", [row for both in rows for row in both])
+    stills(root / f"ep{e}/cam", e, "{}.jpg", number=times.__getitem__)
+
+
 def end_to_end(**marks):
     def write(root, e):
         dump(root / "all.npz", {"action": np.concatenate([*map(actions, range(3))])} | marks)
@@ -553,6 +573,30 @@ def test_a_table_of_episodes_gives_their_tasks(tmp_path):
     root = written(tmp_path, "video_beside_csv")
     table(root / "episodes.csv", {"episode": [2, 0, 1], "instruction": ["c", "a", "b"]})
     assert [episode["task"][0] for episode in dr.open(root)] == ["a", "b", "c"]
+
+
+@pytest.mark.parametrize(
+    ("catalogue", "tasks"),
+    [
+        ({"episode_2": "c", "episode_0": "a", "episode_1": "b"}, "abc"),
+        ({"episode_7": {"task": "x"}, "episode_0": {"task": "a"}, "episode_2": {"task": "c"}}, ["a", "", "c"]),
+        ({"tasks": {"0": {"instruction": "a"}, "1": {"instruction": "b"}, "2": {"instruction": "c"}}}, "abc"),
+        ({"episodes": [{"episode_id": e, "task": "abc"[e]} for e in (2, 0, 1)]}, "abc"),
+        ([{"file": f"episode_{e}.csv", "prompt": "abc"[e]} for e in (2, 0, 1)], "abc"),
+        ({"task": ["a", "b", "c"]}, ["", "", ""]),
+    ],
+)
+def test_no_episode_takes_the_task_of_another(tmp_path, catalogue, tasks):
+    for e in range(3):
+        action_table(tmp_path / f"episode_{e}.csv", e)
+    dump(tmp_path / "annotations.json", catalogue)
+    assert [episode["task"][0] for episode in dr.open(tmp_path)] == list(tasks)
+
+
+def test_a_table_that_merges_all_episodes_is_no_part_of_their_actions(tmp_path):
+    table(written(tmp_path, "folder_for_each_episode") / "all.csv", long_table())
+    with pytest.warns(dr.DataWarning, match="all.csv is not read"):
+        require_right(dr.open(tmp_path), ["cam0", "cam1"], "action")
 
 
 def test_no_rate_is_taken_from_a_video_and_times_give_one(tmp_path):

@@ -68,6 +68,8 @@ def _usable_clocks(columns: dict[str, Series]) -> dict[str, Series]:
     }
     for key, whole in columns.items():
         group, _, name = key.rpartition("/")
+        if name == "index" and (whole.field.kind == "text" or whole.read().min() >= tables.UNIX_SECONDS[0] * 10**9):
+            clocks.setdefault(joined_key(group, "stamp"), whole)  # pandas' index of dates
         fractions = [
             one
             for own, one in columns.items()

@@ -42,6 +42,7 @@ _BLOCK_BYTES = 1 << 20
 _MOST_VALUES = 200_000_000  # a pickle's shared references can stand for far more than it holds
 _STEP_LISTS = ("steps", "frames", "data", "timesteps", "trajectory", "transitions", "records", "samples")
 _BASE64_PICTURE = re.compile(r"(?:data:image/\w+;base64,)?(?=/9j/|iVBORw0KGgo)")  # how JPEG and PNG files start
+_PRINTED_VECTOR = re.compile(r"\[((?:[-+.,0-9e\s]|nan|inf)+)\]")
 _CLOSERS = {"{": "}", "[": "]"}
 _JSON_TOKEN = re.compile(r'"(?:[^"\\]|\\.)*"|[][{}"]')
 
@@ -211,6 +212,8 @@ def _text(file: SourceFile, suffix: str, contents: Contents, numbered_header: bo
     limits.require_within(file.path, "bytes of text", file.size, limits.MAX_METADATA_BYTES)
     data = _unpacked(file) if suffix.endswith(files.GZIP) else file.open().read(0, file.size)
     text, is_cut = tables.as_unicode(data), False
+    if suffix == ".txt" and _PRINTED_VECTOR.match(text):  # as `print(action, file=log)` writes them
+        text = _PRINTED_VECTOR.sub(lambda found: " ".join(found[1].replace(",", " ").split()) + "\n", text)
     if suffix not in files.TABLES:
         contents.tree, is_cut = _json(text, file.path, suffix in files.JSON_LINES)
         if "/9j/" in text or "iVBORw0KGgo" in text:

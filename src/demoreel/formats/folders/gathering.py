@@ -1,7 +1,7 @@
 """Give each file to a stream of the layout, and gather the series and the metadata of each episode."""
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import replace
 from functools import partial
 from statistics import median_low
@@ -12,6 +12,7 @@ import numpy as np
 from demoreel.errors import DamageError, Problem
 from demoreel.formats.conventions import TASK_NAMES
 from demoreel.formats.folders import files, tables
+from demoreel.formats.folders.catalogues import split_catalogue
 from demoreel.formats.folders.choosing import choice, chosen_series
 from demoreel.formats.folders.contents import Unread
 from demoreel.formats.folders.files import Listing, suffix_of
@@ -61,8 +62,25 @@ class Gatherer:
                     for part in parts:
                         self._add(number, stream, part)
         self.used |= self._maker.named
+        if not (self.layout.name or self.layout.task_from or self.layout.cut or self.layout.spans):  # which name keys
+            self._split_catalogues()
         for recording in self.recordings.values():
             recording.meta = self._meta_of(recording)
+
+    def _split_catalogues(self) -> None:
+        """A file in a folder of episodes may have entries for each of them."""
+        for names, by_folder in self._shared.items():
+            members = defaultdict(list)
+            for identity, recording in self.recordings.items():
+                members[tuple(_identity(recording.values[name]) for name in names)].append((identity, recording))
+            for folder, shared in by_folder.items() if len(names) < len(self._episode_names) else ():
+                below = members.get(folder) or (list(self.recordings.items()) if not any(folder) else [])
+                labels = Counter(identity[-1] for identity, _ in below)
+                ids = {identity[-1]: one.id for identity, one in below if labels[identity[-1]] == 1}
+                ids |= {one.id: one.id for _, one in below}
+                by_folder[folder], own = split_catalogue(shared, partial(_episode_named, ids), len(below))
+                for _, recording in below:
+                    recording.meta = own.get(recording.id, {}) | recording.meta
 
     def _match(self) -> dict[str, list[tuple[int, Values]]]:
         """Give each file to the first pattern that matches it."""
@@ -159,6 +177,13 @@ class Gatherer:
             for lead in (*above, first):
                 meta |= self._shared[names].get(tuple(map(_identity, [lead, *own[1:]][: len(own)])), {})
         return meta | recording.meta
+
+
+def _episode_named(ids: dict[str, str], label: str) -> str | None:
+    """Return the id of the episode that a number, a name or a file's name stands for."""
+    return ids.get(label) or ids.get(
+        _identity(label.removesuffix(suffix_of(label)) if suffix_of(label) in files.READABLE else label)
+    )
 
 
 def _identity(text: str) -> str:

@@ -165,17 +165,25 @@ def _without_versions(streams: dict[str, _Unit]) -> dict[str, _Unit]:
     """
 
     def plainness(pattern: str) -> tuple[object, ...]:
-        return len(pattern) - len(streams[pattern].suffix), streams[pattern].suffix in files.TABLES, pattern
+        unit = streams[pattern]
+        return unit.holds_many, len(pattern) - len(unit.suffix), unit.suffix in files.TABLES, pattern
 
     kept, versions = defaultdict[frozenset[str], list[Counter[str]]](list), set()
     for pattern in sorted(streams, key=plainness):
         if (look := streams[pattern].look) is None or not streams[pattern].has_steps:
             continue
-        names = frozenset(name for name in look.names if not tables.is_bookkeeping(name))
-        stem = _VERSION.sub("", pattern.removesuffix(streams[pattern].suffix))
+        names = frozenset(
+            name for name in look.names if not (tables.is_bookkeeping(name) or EPISODE_COLUMN.fullmatch(name))
+        )
+        stem = pattern.removesuffix(streams[pattern].suffix)
+        stem = stem if names == {""} else _VERSION.sub("", stem)  # the name of a bare array is its key
         words = Counter(_WORD.findall(stem.replace("/", " ")))
         if names == {""}:
             is_version = tables.names_a_role(stem) and words in kept[names]
+        elif streams[pattern].holds_many and "{" not in stem.replace("{folder/}", ""):  # all episodes, merged
+            is_version = _has_roles(look) and any(
+                "{number}" in "".join(own) or "{name}" in "".join(own) for own in kept[names]
+            )
         else:
             further = [words - own for own in kept[names] if names and own <= words]
             is_version = any(not own or (_has_roles(look) and not any(map(_is_stream_name, own))) for own in further)
@@ -228,6 +236,11 @@ def _units(listing: Listing, is_glance: bool) -> list[_Unit]:
             stem = _ID.sub(lambda found: found[0].translate(_HIDE), stem)
             families[TOKEN.sub(_SLOT, stem), suffix].append((number, TOKEN.findall(stem)))
     units, looks, step_folders = [], dict[object, Look](), set[str]()
+    frame_counts = {
+        len(members)
+        for (_, suffix), members in families.items()
+        if suffix in files.STILLS and len(members) > _MOST_DEVICES
+    }
     for (shape, suffix), members in sorted(families.items(), key=lambda item: item[0][1] not in files.STILLS):
         texts, look = shape.split(_SLOT), None
         piece = _labelled_piece(texts)
@@ -239,7 +252,7 @@ def _units(listing: Listing, is_glance: bool) -> list[_Unit]:
             look = next((looks[kind] for kind in known if kind in looks), None)
             look = look or look_into(listing, [number for number, _ in members], shape.replace(_SLOT, ""), is_glance)
             looks |= {kind: look for kind in kinds if kind not in looks}
-            if slots and not _are_steps(texts, min(slots), look, suffix, step_folders):
+            if slots and not _are_steps(texts, min(slots), look, suffix, step_folders, len(members) in frame_counts):
                 slots = {}
             if look.entries or look.cut:
                 piece = {}
@@ -319,9 +332,11 @@ def _step_slots(texts: list[str], members: list[list[str]], piece: dict[int, str
     return slots
 
 
-def _are_steps(texts: list[str], slot: int, look: Look, suffix: str, step_folders: set[str]) -> bool:
+def _are_steps(
+    texts: list[str], slot: int, look: Look, suffix: str, step_folders: set[str], has_frame_each: bool
+) -> bool:
     """Tell whether numbered tables or arrays are one step each, or one episode or device each."""
-    is_in_episode = any(map(_EPISODE.search, texts[:slot]))
+    is_in_episode = any(map(_EPISODE.search, texts[:slot])) or (has_frame_each and slot > 0 and "/" in texts[slot])
     if _STEP.search(texts[slot]):
         return True
     if "/" in "".join(texts[slot + 1 :]):
@@ -330,7 +345,7 @@ def _are_steps(texts: list[str], slot: int, look: Look, suffix: str, step_folder
         map(may_be_action, look.names)
     )  # such as a point cloud
     is_array |= suffix in files.TABLES and look.names == [""]  # as np.savetxt writes a pose
-    return look.is_step or (is_in_episode and is_array and not _DEVICE.search(texts[slot]))
+    return look.is_step or (is_in_episode and is_array and (has_frame_each or not _DEVICE.search(texts[slot])))
 
 
 def _is_stream_name(text: str) -> bool:

@@ -150,6 +150,8 @@ def _by_time(findings: Findings, series: Series, steps: np.ndarray) -> Lined:
     rule = alignment.Rule(findings.layout.align_by, findings.layout.align_tolerance)
     rule = rule.for_field(series.field.kind if series.is_small else "image", series.field.dtype)
     states = np.zeros(len(series), np.uint8) if series.status is None else series.status
+    if series.times is not None and _is_one_of_a_log(series.times, states != EMPTY):
+        states = np.where(states == EMPTY, alignment.UNMENTIONED, states)
     picks = alignment.pick(series.times, states, alignment.Steps(steps), rule)  # type: ignore[arg-type]
     if (picks.status == STALE).all():
         raise Misfit("has no time near theirs, as if it came from another clock")
@@ -157,6 +159,14 @@ def _by_time(findings: Findings, series: Series, steps: np.ndarray) -> Lined:
         return Lined(series, picks.first, picks.status, "time")
     values, status = alignment.take(series.read(), [picks])
     return Lined(holding(series, values), np.arange(len(steps)), status, "time")
+
+
+def _is_one_of_a_log(times: np.ndarray, has_value: np.ndarray) -> bool:
+    """Whether a key has values all along, but only in its own rows of a log that has a row for each message."""
+    own = times[has_value]
+    if not 3 < len(own) <= (len(times) + 1) // 2 or alignment.even_rate(gaps := np.diff(own)) is None:
+        return False
+    return bool(np.ptp(times) - np.ptp(own) < 2 * np.median(gaps))
 
 
 def _filled(findings: Findings, series: Series, rows: np.ndarray, episode: Episode) -> Lined:

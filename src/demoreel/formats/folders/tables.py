@@ -289,11 +289,11 @@ def read_arrow(source: Any, path: str, is_parquet: bool) -> dict[str, Any]:
         else:
             table = feather.read_table(source, use_threads=False, memory_map=False)
             table.validate(full=True)  # its buffers are used as they lie
-    except (pa.ArrowException, OSError) as error:
+        names = ["index" if _INDEX.fullmatch(name) else name for name in table.column_names]
+    except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
         kind = "Parquet" if is_parquet else "Feather"
         text = f"{path} is not a readable {kind} file ({error}). It is cut off or corrupt."
         raise DamageError(text, "corrupt-file", file=path) from None
-    names = ["index" if _INDEX.fullmatch(name) else name for name in table.column_names]
     return dict(zip(names, map(as_values, table.columns), strict=True))
 
 
