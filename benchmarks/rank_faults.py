@@ -8,6 +8,7 @@ episode is found if it is among the worst k + 1. A variant that does not apply, 
 """
 
 import argparse
+import gc
 import warnings
 from collections import defaultdict
 from dataclasses import dataclass, field
@@ -352,8 +353,8 @@ KINDS = {
         {"first 40%": part(0, 0.4), "3x faster": speed(3), "idle start": idle(0.7, True), "backwards": backwards(None)},
     ),
     "duplicate": (
-        {"exact": copy(0), "noise 0.01": copy(0.01), "cut": copy(0, 0.1)},
-        {"noise 0.001": copy(0.001), "noise 0.03": copy(0.03), "cut, noise": copy(0.005, 0.03)},
+        {"exact": copy(0), "noise 0.01": copy(0.01), "cut": copy(0, 0.1), "noise 0.001": copy(0.001)},
+        {"noise 0.02": copy(0.02), "noise 0.03": copy(0.03), "cut, noise": copy(0.005, 0.03)},
     ),
     "turned": (
         {"half": frames(lambda own: own[:, ::-1, ::-1]), "mirrored": frames(lambda own: own[:, :, ::-1])},
@@ -361,9 +362,10 @@ KINDS = {
     ),
     "swapped": ({"cameras": swap_cameras}, {"cameras": swap_cameras}),
     "recoloured": (
-        {"bgr": frames(lambda own: own[..., ::-1]), "tint": frames(lambda own: own * np.float32([1, 0.85, 0.65]))},
+        {"bgr": frames(lambda own: own[..., ::-1]), "tint": frames(lambda own: own * np.float32([1, 0.85, 0.65])),
+         "inverted": frames(lambda own: 255 - own)},
         {"grey": frames(lambda own: own.mean(axis=3, keepdims=True).repeat(3, 3)),
-         "gbr": frames(lambda own: own[..., [1, 2, 0]]), "inverted": frames(lambda own: 255 - own)},
+         "gbr": frames(lambda own: own[..., [1, 2, 0]]), "no green": frames(lambda own: own * np.uint8([1, 0, 1]))},
     ),
     "blurred": (
         {"2%": blur(0.02), "1%": blur(0.01), "grain": grain(25)},
@@ -375,8 +377,9 @@ KINDS = {
          "half covered": frames(covered)},
     ),
     "other frames": (
-        {"borrowed": borrow("camera"), "frozen": hold("camera", 1), "reversed": backwards("camera")},
-        {"borrowed": borrow("camera"), "frozen 60%": hold("camera", 0.6), "shuffled": shuffle("camera")},
+        {"borrowed": borrow("camera"), "frozen": hold("camera", 1), "reversed": backwards("camera"),
+         "frozen 60%": hold("camera", 0.6)},
+        {"borrowed": borrow("camera"), "half a second late": lag("camera", 0.5), "shuffled": shuffle("camera")},
     ),
 }  # fmt: skip
 
@@ -394,6 +397,7 @@ def trial(data, variant, rng):
             raise NotApplicable
         episodes[at] = it.fields
         metas |= {at: it.meta} if it.meta else {}
+    gc.collect()  # the last trial's copy of every frame
     dataset = data.dataset(episodes, metas)
     ranking = dr.rank(dataset)
     worst = {episode.id for episode in ranking.episodes[: planted + 1]}
@@ -417,6 +421,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("paths", nargs="+")
     parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--first-seed", type=int, default=0)
     parser.add_argument("--held-out", action="store_true")
     parser.add_argument("--kinds", type=lambda text: text.split(","), default=list(KINDS))
     parser.add_argument("--misses", action="store_true", help="print each planted episode that was not found")
@@ -428,7 +433,7 @@ def main():
         results = defaultdict(list)
         for kind in options.kinds:
             for number, (name, variant) in enumerate(KINDS[kind][options.held_out].items()):
-                for seed in range(options.seeds):
+                for seed in range(options.first_seed, options.first_seed + options.seeds):
                     rng = np.random.default_rng([options.held_out, list(KINDS).index(kind), number, seed])
                     try:
                         found, ranking = trial(data, variant, rng)

@@ -12,7 +12,7 @@ import numpy as np
 
 from demoreel.errors import Problem
 from demoreel.tools.survey.duplicates import nearest
-from demoreel.tools.survey.glances import BLACK_UP_TO, SAMPLED_AT, SIDE, Glance
+from demoreel.tools.survey.glances import BLACK_UP_TO, SAMPLED_AT, SIDE, Glance, sampled_steps
 from demoreel.tools.survey.peers import (
     BULK,
     FEWEST_PEERS,
@@ -25,9 +25,11 @@ from demoreel.tools.survey.peers import (
 )
 
 _REFERENCES = 160  # the episodes with which each is compared
+_PAIRS = np.array(np.triu_indices(len(SAMPLED_AT), 1))  # of an episode's frames
 _AT_ONCE = 2048  # episodes, which bounds memory
 _NEAREST_SHARE = 0.25  # of the references. A few with the same fault do not vouch for each other, and a scene does.
 _ALIKE_WITHIN = 0.02  # a distance between pictures, of at most 2, below which they are simply alike
+_UNRELATED_PAST = 0.85  # at 1, two pictures have nothing in common
 _CHANGES: dict[str, tuple[str, Callable[[np.ndarray], np.ndarray]]] = {
     "is upside down": ("turned-camera", lambda pictures: pictures[:, ::-1]),
     "is mirrored": ("turned-camera", lambda pictures: pictures[:, :, ::-1]),
@@ -73,7 +75,7 @@ class Camera:
 
     def distances(self, pictures: np.ndarray) -> np.ndarray:
         """Measure how unlike this camera's pictures in other episodes each episode's picture is."""
-        count = max(1, math.ceil(_NEAREST_SHARE * (len(self.references) - 1)))
+        count = max(2, math.ceil(_NEAREST_SHARE * (len(self.references) - 1)))  # one can be alike by chance
         found = np.empty(len(pictures))
         for start in range(0, len(pictures), _AT_ONCE):
             apart = 1 - _directions(pictures[start : start + _AT_ONCE]) @ self._directions.T
@@ -84,6 +86,12 @@ class Camera:
     @cached_property
     def distance(self) -> np.ndarray:
         return self.known(self.distances(self.pictures))
+
+    @cached_property
+    def differences(self) -> np.ndarray:
+        """For each episode and each of `_PAIRS`, by how much a pixel differs on average."""
+        first, second = _PAIRS
+        return np.array([abs(own[first].astype(np.int16) - own[second]).mean(axis=(1, 2, 3)) for own in self.frames])
 
     @cached_property
     def sketches(self) -> np.ndarray:
@@ -116,10 +124,12 @@ def _directions(pictures: np.ndarray) -> np.ndarray:
 class Cameras:
     """The comparisons of frames, each of which gives `Evidence`."""
 
-    def __init__(self, glances: Mapping[str, list[Glance | None]], peers: Peers, ids: list[str]) -> None:
+    def __init__(
+        self, glances: Mapping[str, list[Glance | None]], peers: Peers, ids: list[str], lengths: np.ndarray
+    ) -> None:
         cameras = (Camera(key, own) for key, own in glances.items())
         self._cameras = [camera for camera in cameras if len(camera.seen) >= FEWEST_TO_COMPARE]
-        self._peers, self._ids = peers, ids
+        self._peers, self._ids, self._lengths = peers, ids, lengths
 
     def near_certain(self) -> Iterator[Evidence]:
         yield from map(self._changed, self._cameras)
@@ -128,7 +138,7 @@ class Cameras:
         """`states` [episodes, frames, dimensions] are those at the sampled steps, in units of their scales."""
         for camera in self._cameras:
             yield from (self._light(camera), self._tint(camera), self._detail(camera), self._scene(camera))
-            yield from (self._change(camera), self._mismatch(camera, states))
+            yield from (self._change(camera, states), self._mismatch(camera, states))
 
     def same_scene(self, first: int, second: int) -> bool:
         """Tell whether two episodes may show the same scene. A motion that is rendered in another is no copy."""
@@ -208,25 +218,31 @@ class Cameras:
 
     def _scene(self, camera: Camera) -> Evidence:
         found = self._peers.deviation(np.log(camera.distance), _LEAST_DISTANCE)
+        # Where scenes differ much, no picture is many times as far as usual, but an unrelated one still stands out.
+        unrelated = self._peers.deviation(camera.distance, _LEAST_DISTANCE / 4).z * (camera.distance > _UNRELATED_PAST)
 
         def explain(at: int) -> Problem:
             text = f"{camera.key!r} looks unlike it does in other episodes: it was moved, or shows another scene."
             return Problem(text, "odd-view", field=camera.key)
 
-        return Evidence(damped(_SCENE_WEIGHT * scores_of(found.z)), explain)
+        return Evidence(np.maximum(damped(_SCENE_WEIGHT * scores_of(found.z)), scores_of(unrelated)), explain)
 
-    def _change(self, camera: Camera) -> Evidence:
-        """Find a picture that changes much less than usual. `check` has the rule for one that is frozen."""
-        changes = np.array(
-            [abs(np.diff(frames.astype(np.int16), axis=0)).mean(axis=(1, 2, 3)) for frames in camera.frames]
+    def _change(self, camera: Camera, states: np.ndarray) -> Evidence:
+        """Find a picture that changes much less than usual: throughout, or between two frames while the robot moves."""
+        changes = camera.differences[:, np.diff(_PAIRS, axis=0)[0] == 1]
+        moves = np.linalg.norm(np.diff(states, axis=1), axis=2)
+        changes = np.column_stack(
+            [np.where(moves > BULK * quantile(moves, 0.5), changes, np.nan), changes.mean(axis=1)]
         )
-        found = self._peers.deviation(camera.known(np.log(changes.mean(axis=1) + _NOISE / 10)), _LEAST_CHANGE)
+        found = self._peers.deviation(camera.known(np.log(changes + _NOISE / 10)), _LEAST_CHANGE)
 
         def explain(at: int) -> Problem:
-            text = f"{camera.key!r} changes {math.exp(found.excess[at]):.0%} as much as in other episodes."
-            return Problem(text, "still-camera", field=camera.key)
+            which, steps = int(found.z[at].argmin()), sampled_steps(self._lengths.item(at)).tolist()
+            step, stop = (steps[which], steps[which + 1] + 1) if which + 1 < len(steps) else (None, None)
+            text = f"{camera.key!r} changes {math.exp(found.excess[at, which]):.0%} as much as in other episodes."
+            return Problem(text, "still-camera", field=camera.key, step=step, stop=stop)
 
-        return Evidence(scores_of(-found.z), explain)
+        return Evidence(np.maximum(scores_of(-found.z[:, -1]), damped(scores_of(-found.z[:, :-1]))), explain)
 
     def _mismatch(self, camera: Camera, states: np.ndarray) -> Evidence:
         """Find frames that the state predicts badly, or that another episode has."""
@@ -254,8 +270,7 @@ def _pace_errors(camera: Camera, states: np.ndarray) -> np.ndarray:
 
     This needs no other episode of the same scene.
     """
-    first, second = np.triu_indices(len(SAMPLED_AT), 1)
-    seen = np.array([abs(own[first].astype(np.int16) - own[second]).mean(axis=(1, 2, 3)) for own in camera.frames])
+    (first, second), seen = _PAIRS, camera.differences
     moved = np.sqrt(np.linalg.norm(states[:, first] - states[:, second], axis=2))  # pictures soon differ all they can
     seen, moved = (own / np.linalg.norm(own, axis=1, keepdims=True) for own in (seen, moved))
     return camera.known(np.linalg.norm(seen - moved, axis=1))

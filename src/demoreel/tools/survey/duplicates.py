@@ -21,6 +21,8 @@ _SHARED_ROWS = 5  # of those. One or two can be a home pose.
 _NEAR_WITHIN = 0.15  # of the dimensions' scales
 _NEARER_BY = 4  # times nearer than episodes usually are to their nearest
 _COPY_SCORE = 8.0
+_ORIGINAL_SCORE = 0.99  # no suspect, but the next to look at, since it may be the copy after all
+_SHAKIER_BY = 1.02  # times. A smaller difference does not show which of two has had noise added.
 _OTHER_SCENE_WEIGHT = 0.25  # the same motion in another scene may be meant, as when it is rendered again
 
 
@@ -64,6 +66,7 @@ class Duplicates:
         width = len(self._columns)
         self._mix = _mixing(width, _MIXES) if width > _MIXES else np.eye(width)
         self._sketches = np.full((count, _PARTS * self._mix.shape[1]), np.nan)
+        self._rests = np.zeros(count, int)  # how many values are those of the step before, which noise leaves none of
         self._hashes = np.full((count, _ROWS_KEPT), np.nan)
 
     def see(self, curves: Curves) -> None:
@@ -71,6 +74,7 @@ class Duplicates:
             return
         values = np.nan_to_num(curves.values[:, self._columns] / self._signals.scale[self._columns])
         is_moving = (abs(curves.changes[:, self._columns]) > 0).any(axis=1)
+        self._rests[curves.positions] = curves.reduce(np.add, (curves.changes == 0).sum(axis=1))
         mixed = values @ self._mix
         hashes = np.where(is_moving, np.sin((values * _mixing(values.shape[1], 1).T).sum(axis=1) * 1e6), np.nan)
         for at, start, stop in zip(
@@ -108,12 +112,16 @@ class Duplicates:
         same_scene: Callable[[int, int], bool],
         text: str,
     ) -> Evidence:
-        """Score the one of each pair that looks like the copy: the shorter, the shakier, or else the later."""
+        """Score the one of each pair that looks like the copy: the shorter, the noisier, or else the later."""
         subject, lengths = self._signals.subject, self._signals.lengths
         scores, originals = np.zeros(len(lengths)), {}
         for pair, score in pairs.items():
-            original, copy = sorted(pair, key=lambda at: (-lengths[at], roughness[at], at))
+            original, copy = sorted(pair, key=lambda at: (-lengths[at], -self._rests[at], at))
+            is_tie = (lengths[original], self._rests[original]) == (lengths[copy], self._rests[copy])
+            if is_tie and roughness[original] > _SHAKIER_BY * roughness[copy]:
+                original, copy = copy, original
             score *= 1 if same_scene(original, copy) else _OTHER_SCENE_WEIGHT
+            scores[original] = max(scores[original], min(score, _ORIGINAL_SCORE))
             if score > scores[copy]:
                 scores[copy], originals[copy] = score, subject.source.ids[subject.episodes[original]]
         return Evidence(scores, lambda at: Problem(text.format(originals[at]), "near-duplicate"))

@@ -101,7 +101,7 @@ class Survey:
     def _cameras(self) -> Cameras:
         episodes = self.subject.episodes.tolist()
         glances = {key: [own.get(episode) for episode in episodes] for key, own in self.glances.items()}
-        return Cameras(glances, self._peers, self.ids)
+        return Cameras(glances, self._peers, self.ids, self.subject.source.lengths[episodes])
 
     def _outcomes(self, episodes: np.ndarray) -> list[Outcome | None]:
         return stated_outcomes(View(self.subject.source, self.subject.data.reopen, episodes))
