@@ -105,7 +105,7 @@ class SharedVideos:
                 parts = _by_lengths(whole, run, later) or _by_marks(whole, run, later)
                 for episode, part in zip(run, parts, strict=False):
                     found[episode.number] = part._replace(overwritten=overwritten)
-                if not parts or not (run := run[len(parts) :]):
+                if not parts or parts[-1].stop < whole.stop or not (run := run[len(parts) :]):
                     break
         return found
 
@@ -188,7 +188,9 @@ def _by_marks(whole: Stretch, run: Sequence[StoredEpisode], later: int | None) -
         if stop > end or (stop < end and stop not in marks.possible):
             # Frames are left over only in the first episode of a run, from a longer take that was killed.
             could_be_two = following and start < end - following.length and end - following.length in marks.possible
-            if could_be_two or (stop < end and episode.first_row):
+            if could_be_two:
+                return parts
+            if stop < end and episode.first_row:
                 return []
             stop = end
         parts.append(Stretch(video, start, stop))
