@@ -373,11 +373,10 @@ def hdf5_for_each_step(root, e):
     file_for_each_step("{:04d}.h5")[0](root, e)
 
 
-@layout("front_jpg")
+@layout("cam0_jpg", "cam1")
 def stills_and_a_video_of_them(root, e):
-    action_table(root / f"episode_{e}/log.csv", e)
-    stills(root / f"episode_{e}/front", e)
-    video(root / f"episode_{e}/front.mp4", e)
+    folder_for_each_episode(root, e)
+    video(root / f"episode_{e}/cam0.mp4", e)
 
 
 @layout("image")

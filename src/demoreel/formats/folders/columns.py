@@ -12,8 +12,9 @@ from demoreel.dataset.column import Column, DecodedColumn, Gap, Holes, read_valu
 from demoreel.dataset.derived_columns import PerFrameColumn
 from demoreel.dataset.field import Field
 from demoreel.dataset.small_columns import RowStatus
-from demoreel.formats.folders.contents import NO_OFFSET, load
+from demoreel.formats.folders.contents import NO_OFFSET
 from demoreel.formats.folders.files import Listing, suffix_of
+from demoreel.formats.folders.loading import load
 from demoreel.formats.large_chunks import CachedRows
 from demoreel.media.images import decode_image, decode_into
 from demoreel.storage.cache import Cache, Draft, StoredEntry

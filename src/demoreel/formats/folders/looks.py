@@ -13,9 +13,10 @@ from demoreel.dataset.guesses import Hint, may_be_action
 from demoreel.errors import UNREADABLE
 from demoreel.formats.conventions import stored_kind
 from demoreel.formats.folders import files, tables
-from demoreel.formats.folders.contents import Contents, Stored, flat, load, load_hdf5, parts_at, with_steps_on_top
+from demoreel.formats.folders.contents import Contents, Stored, flat, parts_at, with_steps_on_top
 from demoreel.formats.folders.files import Listing, suffix_of
 from demoreel.formats.folders.layout import DATE_AND_TIME, EPISODE_WORD
+from demoreel.formats.folders.loading import load, load_hdf5
 from demoreel.formats.folders.stacks import has_cameras_first, is_stack
 from demoreel.formats.hdf5.reader import load_index
 

@@ -16,9 +16,10 @@ from demoreel.formats.alignment import EMPTY, PRESENT
 from demoreel.formats.conventions import stored_kind
 from demoreel.formats.folders import files
 from demoreel.formats.folders.columns import PLACE, WHOLE
-from demoreel.formats.folders.contents import NO_OFFSET, Contents, Stored, Unread, load, load_hdf5
+from demoreel.formats.folders.contents import NO_OFFSET, Contents, Stored, Unread
 from demoreel.formats.folders.files import Listing, suffix_of
 from demoreel.formats.folders.layout import Stream, filled
+from demoreel.formats.folders.loading import load, load_hdf5
 from demoreel.formats.folders.series import ENCODED, Series, Values, joined_key, row_status
 from demoreel.formats.folders.stacks import MOST_CAMERAS, unstacked
 from demoreel.formats.hdf5.index import Index

@@ -130,7 +130,8 @@ def _files_like(top: Location, pattern: str) -> dict[str, SourceFile]:
 
 
 def _holds(file: SourceFile, keys: list[str]) -> bool:
-    from demoreel.formats.folders.contents import flat, load
+    from demoreel.formats.folders.contents import flat
+    from demoreel.formats.folders.loading import load
     from demoreel.formats.hdf5.files import open_file
 
     with suppress(*UNREADABLE):
