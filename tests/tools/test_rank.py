@@ -90,6 +90,7 @@ CAMERA_FAULTS = {
     "dark": ("dark-camera", False, lambda one: {"top": one["top"] // 3}),
     "black": ("black-camera", False, lambda one: {"top": one["top"] * 0}),
     "hung": ("frozen-camera", False, lambda one: {"top": one["top"][[0] * len(one["top"])]}),
+    "stalled": ("still-camera", False, lambda one: {"top": during(one["top"], 14, 33, one["top"][14])}),
     "backwards": ("mismatched-camera", False, lambda one: {"top": one["top"][::-1]}),
     "another's": ("mismatched-camera", False, lambda _: {"top": demonstration(2, True)["top"]}),
     "another scene": ("odd-view", False, lambda one: {"top": np.roll(one["top"], 8, axis=2)}),

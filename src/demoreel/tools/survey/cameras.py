@@ -29,6 +29,7 @@ _PAIRS = np.array(np.triu_indices(len(SAMPLED_AT), 1))  # of an episode's frames
 _AT_ONCE = 2048  # episodes, which bounds memory
 _NEAREST_SHARE = 0.25  # of the references. A few with the same fault do not vouch for each other, and a scene does.
 _ALIKE_WITHIN = 0.02  # a distance between pictures, of at most 2, below which they are simply alike
+_STALLED_BELOW = 0.05  # of the usual change between two frames. An arm that moves no object yet changes more.
 _UNRELATED_PAST = 0.85  # at 1, two pictures have nothing in common
 _CHANGES: dict[str, tuple[str, Callable[[np.ndarray], np.ndarray]]] = {
     "is upside down": ("turned-camera", lambda pictures: pictures[:, ::-1]),
@@ -235,14 +236,16 @@ class Cameras:
             [np.where(moves > BULK * quantile(moves, 0.5), changes, np.nan), changes.mean(axis=1)]
         )
         found = self._peers.deviation(camera.known(np.log(changes + _NOISE / 10)), _LEAST_CHANGE)
+        z = found.z.copy()
+        z[:, :-1] *= found.excess[:, :-1] < math.log(_STALLED_BELOW)
 
         def explain(at: int) -> Problem:
-            which, steps = int(found.z[at].argmin()), sampled_steps(self._lengths.item(at)).tolist()
+            which, steps = int(z[at].argmin()), sampled_steps(self._lengths.item(at)).tolist()
             step, stop = (steps[which], steps[which + 1] + 1) if which + 1 < len(steps) else (None, None)
             text = f"{camera.key!r} changes {math.exp(found.excess[at, which]):.0%} as much as in other episodes."
             return Problem(text, "still-camera", field=camera.key, step=step, stop=stop)
 
-        return Evidence(np.maximum(scores_of(-found.z[:, -1]), damped(scores_of(-found.z[:, :-1]))), explain)
+        return Evidence(np.maximum(scores_of(-z[:, -1]), damped(scores_of(-z[:, :-1]))), explain)
 
     def _mismatch(self, camera: Camera, states: np.ndarray) -> Evidence:
         """Find frames that the state predicts badly, or that another episode has."""
