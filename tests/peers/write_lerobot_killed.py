@@ -22,10 +22,11 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 from builders import takes
 
 
-def session(root, lengths, kill=None, start=None, storage="video", drops=None, **options):
+def session(root, lengths, kill=None, start=None, storage="video", drops=None, finish=False, **options):
     """Record takes of these `lengths`, by take, in a process that ends at the moment `kill` of the last one.
 
-    `start` is a folder to continue. `drops` is a take and a step whose frames the streaming encoder loses.
+    `start` is a folder to continue. `drops` is a take and a step whose frames the streaming encoder loses. With
+    `finish`, the dataset is finalized at that moment, as after Ctrl-C.
     """
     if start:
         shutil.copytree(start, root)
@@ -33,14 +34,14 @@ def session(root, lengths, kill=None, start=None, storage="video", drops=None, *
         assert os.waitpid(child, 0)[1] == 0
         return root
     try:
-        record(root, lengths, kill, storage, drops, options)
+        record(root, lengths, kill, storage, drops, finish, options)
     except BaseException:
         traceback.print_exc()
         os._exit(1)
     os._exit(0)
 
 
-def record(root, lengths, kill, storage, drops, options):
+def record(root, lengths, kill, storage, drops, finish, options):
     if root.exists():
         dataset = LeRobotDataset.resume("local/killed", root=root, **options)
     else:
@@ -55,6 +56,8 @@ def record(root, lengths, kill, storage, drops, options):
             dataset.add_frame(takes.step_of(take, step))
             if drops == (take, step):
                 del dataset.writer._streaming_encoder.feed_frame
+        if is_last and kill == length:
+            os._exit(0)
         if is_last and isinstance(kill, str) and kill != "saved":
             owner, name = {
                 "rows": (dataset.writer, "_save_episode_data"),
@@ -62,15 +65,15 @@ def record(root, lengths, kill, storage, drops, options):
                 "streamed": (dataset.writer._streaming_encoder, "finish_episode"),
                 "moved": (dataset.writer, "_save_episode_video"),
             }[kill]
-            setattr(owner, name, then_die(getattr(owner, name)))
+            setattr(owner, name, then_die(getattr(owner, name), dataset.finalize if finish else lambda: None))
         dataset.save_episode(parallel_encoding=False)
     if kill is None:
         dataset.finalize()
     os._exit(0)
 
 
-def then_die(function):
-    return lambda *arguments, **keywords: (function(*arguments, **keywords), os._exit(0))
+def then_die(function, last):
+    return lambda *arguments, **keywords: (function(*arguments, **keywords), last(), os._exit(0))
 
 
 def write(out):
@@ -97,6 +100,15 @@ def write(out):
     for kill in ("rows", "encoded"):
         unsaved = session(out / f"resumed-{kill}", {2: 6, 3: 6}, kill, finished)
         session(out / f"retaken-{kill}", {4: 6}, 3, unsaved)
+    session(out / "retaken-whole", {4: 6}, 6, out / "resumed-rows")
+    session(out / "retaken-equal", {4: 6}, "encoded", out / "resumed-rows")
+    recorded = session(out / "resumed-recorded", {2: 6}, 6, finished)
+    for kill in ("rows", "saved"):
+        session(out / f"switched-{kill}", {3: 6}, kill, recorded, **streaming)
+    for kill in ("rows", "moved"):
+        interrupted = session(out / f"interrupted-{kill}", three, kill, finish=True)
+        session(out / f"continued-{kill}", {3: 6, 4: 6}, "saved", interrupted)
+    session(out / "continued-again", {5: 6}, "saved", out / "continued-moved")
 
 
 def codec(name):
@@ -104,7 +116,8 @@ def codec(name):
 
 
 def without_owner(entry):
-    return entry.replace(uid=0, gid=0, uname="", gname="", mtime=0, deep=False)
+    """The order of the times is kept, since it tells takes apart."""
+    return entry.replace(uid=0, gid=0, uname="", gname="", mtime=entry.mtime % 1e6, deep=False)
 
 
 if __name__ == "__main__":

@@ -157,6 +157,21 @@ def test_times_off_the_grid_are_kept_under_another_name(tmp_path):
     np.testing.assert_array_equal(episode["timestamp"][:], np.float32([0, 0.1, 0.2, 0.3]))
 
 
+@pytest.mark.parametrize("edit", [{}, {"drop_fields": ["index"]}, {"trim": (0, 1)}, {"trim": (1, 0)}])
+def test_times_that_were_recorded_late_are_kept_after_any_edit(tmp_path, edit):
+    built = Built(tmp_path / "source", files=[[4]], camera=False, fps=10)
+    built.set_column(0, "timestamp", [0.5, 0.6, 0.7, 0.8])
+    data = dr.open(built.root).edit(**edit)
+    episode = dr.open(convert(data, tmp_path / "out"))[0]
+    np.testing.assert_array_equal(episode["recorded_timestamp"][:], data[0]["timestamp"][:])
+
+
+def test_times_that_start_late_by_a_trim_are_counted_anew_also_from_a_pack(tmp_path):
+    trimmed = dr.open(Built(tmp_path / "source", files=[[4]], camera=False, fps=10).root).edit(trim=(1, 0))
+    packed = dr.pack(trimmed, tmp_path / "packed", progress=False)
+    assert "recorded_timestamp" not in dr.open(convert(dr.open(packed), tmp_path / "out")).fields
+
+
 def test_splits_are_kept_if_they_are_unbroken(tmp_path):
     built = Built(tmp_path / "source", files=[[2, 2, 2, 2]], camera=False)
     built.set_info(splits={"train": "0:3", "val": "3:4"})

@@ -367,6 +367,7 @@ def _keep_spans(source: Source, spans: dict[int, tuple[int, int]], note: str) ->
     firsts, stops = np.zeros(len(source.ids), np.int64), source.lengths.astype(np.int64)
     for episode, span in spans.items():
         firsts[episode], stops[episode] = span
+    source = replace(source, is_started_late=source.is_started_late or bool(firsts.any()))
     return _with_steps(source, KeptSteps(source.lengths, firsts, stops, stops - firsts), note)
 
 

@@ -118,6 +118,7 @@ def join_sources(named: Mapping[str, Source]) -> Source:
         linked_files=[file for part in parts for file in part.linked_files],
         options=_shared_options(parts),
         is_excerpt=any(part.is_excerpt for part in parts),
+        is_started_late=any(part.is_started_late for part in parts),
         is_cut_short=any(part.is_cut_short for part in parts),
         rearranged=frozenset().union(*(part.rearranged for part in parts)),
     )

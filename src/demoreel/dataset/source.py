@@ -205,6 +205,8 @@ class Source:
     snapshot: Snapshot | None = None  # likewise; it tells whether those files have changed since
     is_excerpt: bool = False  # it holds only some episodes of a catalog, so it tells nothing of the whole
     is_in_repair: bool = False  # `repair` reports what its files lack, so no output is to repeat that
+    rebuilt: Mapping[str, Any] | None = None  # what `repair` has worked out in place of a lost file, such as info.json
+    is_started_late: bool = False  # a trim has cut off the start of some episode
     is_cut_short: bool = False  # a trim has cut off the end of some episode
     rearranged: frozenset[str] = frozenset()  # the keys whose dimensions are no longer where the files say they are
     edits: str = ""  # a digest of what edits and merges have done to it; "" if it is as it was opened

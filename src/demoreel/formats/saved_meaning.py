@@ -58,8 +58,9 @@ def meaning_to_json(source: Source) -> dict[str, Any]:
 
 
 def history_to_json(source: Source, credits: Saved) -> dict[str, Any]:
-    """What an output saves of its past: its sources, and whether a trim has cut off the end of some episode."""
-    return {"credits": credits} | ({"cut_short": True} if source.is_cut_short else {})
+    """What an output saves of its past: its sources, and whether a trim has cut off some episode's start or end."""
+    trims = {"started_late": source.is_started_late, "cut_short": source.is_cut_short}
+    return {"credits": credits} | {name: True for name, is_so in trims.items() if is_so}
 
 
 def checksum(content: bytes) -> str:
@@ -116,8 +117,9 @@ def with_saved_meaning(
         record = json.loads(saved) if isinstance(saved, str) else saved
         if fault := version_fault(get_entry(record, "version", Any), VERSION):
             return _with_fault(source, f"The meaning in {where} {fault}", where)
-        # These two hold whatever else has changed.
+        # These three hold whatever else has changed.
         source = replace(source, saved_credits=record.get("credits"), is_cut_short=record.get("cut_short") is True)
+        source = replace(source, is_started_late=record.get("started_late") is True)
         for key, kind in _ENTRIES.items():
             get_entry(record, key, kind)
         source = with_flips(_with_colours(source, record), get_entry(record, "flips", dict[str, str], {}))

@@ -1,8 +1,10 @@
 """The recordings are those that tests/peers/write_lerobot_killed.py made LeRobot leave."""
 
 import json
+import os
 import shutil
 import tarfile
+from itertools import permutations
 from pathlib import Path
 
 import numpy as np
@@ -13,31 +15,44 @@ import demoreel as dr
 from builders import takes
 from builders.buckets import local_contents
 from builders.command_line import run
+from demoreel.formats import opening
 
 TOP, WRIST = takes.CAMERAS
-# The takes that come back, and the episodes that are reported as lost.
+# The takes that can be proved, and those that can be in a copy that has not kept the times of the files.
 RECORDINGS = {
-    "first-rows": ([0, 1, 2], []),
-    "first-encoded": ([0, 1, 2], []),
-    "streaming-rows": ([0, 1], ["2"]),
-    "streaming-streamed": ([0, 1, 2], []),
-    "batched": ([0, 1, 2], []),
-    "images": ([0, 1, 2], []),
-    "many-files": ([0, 1, 2], []),
-    "dropped": ([0, 2], ["1"]),
-    "dropped-h264": ([0, 2], ["1"]),
-    "dropped-listed": ([0, 2, 3, 4], ["1"]),
-    "resumed-encoded": ([0, 1, 2, 3], []),
+    "first-rows": ("012", "012"),
+    "first-encoded": ("012", "012"),
+    "streaming-rows": ("01", "01"),
+    "streaming-streamed": ("012", "012"),
+    "batched": ("012", "012"),
+    "images": ("012", "012"),
+    "many-files": ("012", "012"),
+    "dropped": ("02", "02"),
+    "dropped-h264": ("02", "02"),
+    "dropped-listed": ("0234", "0234"),
+    "resumed-rows": ("0123", "012"),
+    "resumed-encoded": ("0123", "0123"),
     # The video of take 2 is still there, and just as long as take 4, whose stills are followed by some of take 3.
-    "again-rows": ([0, 1, 4], ["2"]),
-    "again-moved": ([0, 1, 4], ["2"]),
-    "again-saved": ([0, 1, 4, 5], ["2"]),
-    "again-finished": ([0, 1, 4, 5], ["2"]),
-    "again-streaming": ([0, 1], ["2", "3"]),
-    "again-encoded": ([0, 1], ["2", "3"]),  # either of two videos could be the older
-    # The rows are of take 3, and half of the stills of take 4.
-    "retaken-rows": ([0, 1, 2], ["3"]),
-    "retaken-encoded": ([0, 1, 2], ["3"]),
+    "again-rows": ("014", "01"),
+    "again-encoded": ("014", "01"),
+    "again-moved": ("014", "014"),
+    "again-saved": ("0145", "0145"),
+    "again-finished": ("0145", "0145"),
+    "again-streaming": ("01", "01"),
+    # The rows are of take 3, and half of the stills or all of them of take 4.
+    "retaken-rows": ("012", "012"),
+    "retaken-encoded": ("012", "012"),
+    "retaken-whole": ("012", "012"),
+    "retaken-equal": ("014", "01"),  # the video of take 2 is just as long as the temporary one of take 4
+    # Take 3 was streamed, and the stills of take 2 lie under its number.
+    "switched-rows": ("01", "01"),
+    "switched-saved": ("013", "01"),
+    # Ctrl-C came while take 2 was saved. Its rows, and after "moved" one camera's frames, stay in the finished files.
+    "interrupted-rows": ("012", "01"),
+    "interrupted-moved": ("012", "012"),
+    "continued-rows": ("0134", "0134"),
+    "continued-moved": ("0134", "0134"),
+    "continued-again": ("015", "015"),
 }
 
 
@@ -78,11 +93,55 @@ def cut(path, size):
     path.write_bytes(path.read_bytes()[:size])
 
 
+def proved_takes(source):
+    """Like `takes_in` of a repair, without the time that writing takes."""
+    data = opening.salvage(*opening.resolve(source, {}))
+    gaps = {number for camera in takes.CAMERAS for number in data.source.columns[camera].gaps}
+    found = []
+    for episode in (one for one in data if one.number not in gaps):
+        found.append(take := int(episode["action"][0, 0]))
+        for camera in takes.CAMERAS:
+            assert list(map(takes.spelled_in, episode[camera][:])) == [(take, step) for step in range(len(episode))]
+    return "".join(map(str, found))
+
+
+def copy_without_times(source, target, order=("meta", "videos", "data", "images")):
+    """Date the files as a copy does that takes one folder after another."""
+    copy = shutil.copytree(source, target)
+    folders = [*map(copy.joinpath, order), *copy.glob("tmp*")]
+    for second, path in enumerate(path for folder in folders for path in sorted(folder.rglob("*"))):
+        os.utime(path, (second, second))
+    return copy
+
+
 @pytest.mark.parametrize("name", RECORDINGS)
-def test_each_episode_that_reached_the_disk_comes_back_with_its_own_frames(killed, name, tmp_path):
+def test_each_episode_that_can_be_proved_has_its_own_frames(killed, name, tmp_path):
+    copy = copy_without_times(killed / name, tmp_path / name)
+    assert (proved_takes(killed / name), proved_takes(copy)) == RECORDINGS[name]
+
+
+def test_no_order_of_copying_makes_a_later_takes_stills_look_older_than_the_rows(killed, tmp_path):
+    for number, order in enumerate(permutations(("meta", "data", "images"))):
+        copy = copy_without_times(killed / "retaken-whole", tmp_path / str(number), ("videos", *order))
+        (copy / "meta/info.json").touch()
+        assert proved_takes(copy) == "012"
+
+
+@pytest.mark.parametrize(
+    ("name", "kept", "lost", "why"),
+    [
+        ("images", [0, 1, 2], [], ""),
+        ("streaming-streamed", [0, 1, 2], [], ""),
+        ("dropped", [0, 2], ["1"], "The encoder kept 6 frames for its 7 steps"),
+        ("again-encoded", [0, 1, 4], ["2"], "no table holds its rows now"),
+        ("retaken-whole", [0, 1, 2], ["3"], "A later take was recorded over its stills"),
+        ("continued-moved", [0, 1, 3, 4], [None], "An interrupted take of episode 2 was recorded anew"),
+    ],
+)
+def test_what_is_not_saved_is_listed_with_its_cause(killed, tmp_path, name, kept, lost, why):
     result = repaired(killed / name, tmp_path)
-    assert (takes_in(result), [loss.episode for loss in result.lost]) == RECORDINGS[name]
-    assert all(TOP in dr.open(result).fields and loss.step == 0 for loss in result.lost)
+    assert (takes_in(result), [loss.episode for loss in result.lost]) == (kept, lost)
+    assert TOP in dr.open(result).fields and all(why in loss.why for loss in result.lost)
 
 
 def test_no_pixel_changes_the_source_stays_and_the_result_is_sound(killed, tmp_path):
@@ -176,8 +235,20 @@ def test_no_table_is_read_if_two_orders_of_its_columns_fit(copy_of, tmp_path):
     assert takes_in(repaired(source, tmp_path)) == [0, 1]
 
 
-def test_the_info_of_another_recording_stands_in_for_one_that_is_lost(copy_of, killed, tmp_path):
+@pytest.mark.parametrize("name", ["first-saved", "batched", "resumed"])
+def test_an_emptied_info_is_worked_out_from_the_other_files(copy_of, tmp_path, name):
+    cut((source := copy_of(name)) / "meta/info.json", 0)
+    assert ["`demoreel repair`" in one.remedy for one in dr.check(source).findings] == [True]
+    result = repaired(source, tmp_path)
+    assert takes_in(result) == [0, 1, 2] and "the names of dimensions" in result.lost[-1].why
+    data = dr.open(result)
+    assert (data.fps, data.fields["next.done"].dtype) == (takes.FPS, bool) and set(takes.features()) <= set(data.fields)
+
+
+def test_the_info_of_another_recording_stands_in_where_the_statistics_do_not_tell(copy_of, killed, tmp_path):
     cut(path := (source := copy_of("first-moved")) / "meta/info.json", 0)
+    stats = json.loads((source / "meta/stats.json").read_text())
+    (source / "meta/stats.json").write_text(json.dumps(stats | {"observation.state": stats["action"]}))
     with pytest.raises(dr.DataError, match=r"put in its place the info\.json of a recording with the same robot"):
         repaired(source, tmp_path)
     other = json.loads((killed / "finished/meta/info.json").read_text())

@@ -5,7 +5,6 @@ from typing import Any
 
 from demoreel.dataset.source import Catalog, OpenOptions, Source
 from demoreel.errors import DamageError, Problem
-from demoreel.storage.documents import read_json
 from demoreel.storage.files import as_spelled
 from demoreel.storage.locations import Location
 
@@ -64,12 +63,14 @@ def extras(source: Source) -> tuple[dict[str, Location], dict[str, Any]]:
 
     # The recorder's stills and temporary videos are no extras to a repair, which has read them.
     scratch = ("images", "tmp") if source.is_in_repair else ()
-    files = {name: path for name, path in extra_files(source.path).items() if not name.startswith(scratch)}
-    return files, extra_entries(source.path)
+    files = {name: path for name, path in extra_files(source).items() if not name.startswith(scratch)}
+    return files, extra_entries(source)
 
 
 def credit(source: Source) -> dict[str, Any]:
-    return {"robot": read_json(source.path / "meta" / "info.json").get("robot_type")}
+    from demoreel.formats.lerobot.writer.source import stated_info
+
+    return {"robot": stated_info(source).get("robot_type")}
 
 
 def _older_layout(path: Location) -> str | None:

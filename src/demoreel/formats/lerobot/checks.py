@@ -34,11 +34,11 @@ _Measured = dict[str, np.ndarray]  # "count" and the names above, each [episodes
 
 
 def check_dataset(source: Source) -> Iterator[Problem]:
-    info = read_info(source.path)
+    info = read_info(source.path, source.rebuilt)
     files = DatasetFiles.of(info)
     damage: list[Problem] = []  # which the reader has reported
     declared, tasks = declared_episodes(info, files, damage), declared_tasks(info, files, damage)
-    if not damage and declared.keys() >= set(map(int, source.ids)):
+    if not damage and not source.rebuilt and declared.keys() >= set(map(int, source.ids)):
         yield from _stale_totals(info, files, declared, len(tasks))
     yield from _declared_types(source, info, files)
     yield from _frame_sizes(source, files, declared)

@@ -6,7 +6,7 @@ A damaged list is reported, and the rest is still read.
 import math
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from copy import copy
 from dataclasses import dataclass, replace
@@ -163,6 +163,7 @@ class Info:
     version: str
     fps: float
     total_episodes: int
+    total_frames: int
     chunk_size: int
     features: dict[str, Feature]
     splits: dict[str, range]
@@ -179,9 +180,15 @@ class Info:
         return self.root / "meta" / ("episodes.jsonl" if self.file_per_episode else "episodes")
 
 
-def read_info(root: Location) -> Info:
+def read_info(root: Location, rebuilt: Mapping[str, Any] | None = None) -> Info:
     path = root / "meta" / "info.json"
-    declared = read_json(path)
+    try:
+        declared = dict(rebuilt or read_json(path))
+    except DamageError as error:
+        if error.problem.code != "empty-file":
+            raise
+        text = f"{path} is empty. Copy it again, or if the recorder was killed, try `demoreel repair`."
+        raise DamageError(error.problem.replace(text=text)) from error
     with blaming(path):
         get = partial(get_entry, declared)
         version = "v" + str(get("codebase_version", Any)).removeprefix("v")
@@ -209,6 +216,7 @@ def read_info(root: Location) -> Info:
             version,
             fps,
             total_episodes,
+            total if isinstance(total := declared.get("total_frames"), int) else 0,
             chunk_size,
             features,
             _splits(decode(Object, declared.get("splits") or {}, "splits")),
@@ -275,7 +283,7 @@ class DatasetFiles:
         numbered = {key.removesuffix("_index") for key in info.features if re.fullmatch(r"\w+_index", key)}
         names = sorted({"subtask", *numbered} - {"task", "episode", "frame"})
         return cls(
-            SourceFile.at(meta / "info.json"),
+            next(iter(_if_present(path := meta / "info.json")), SourceFile(str(path), 0, 0, 0)),  # lost, in a repair
             (_if_present if info.file_per_episode else _tables_below)(info.episodes_path),
             task_lists[:1] if info.file_per_episode else task_lists[-1:],  # a conversion can leave the other behind
             {name: file for name in names for file in _lists_of(meta, name)},

@@ -144,16 +144,18 @@ def repeats_task(request: Request, key: str) -> bool:
 
 def is_grid_of_trimmed(data: View) -> bool:
     """Tell whether the timestamps step evenly at the rate, and start late only because steps were trimmed."""
-    if data.source.is_in_repair:  # which cuts only ends, and keeps every value
+    if not (data.fps and data.source.time_key and data.source.is_started_late):
         return False
-    if not (data.fps and data.source.time_key and (data.source.edits or "frame_index" in data.fields)):
-        return False
-    is_late = False
+    is_late, column = False, data.source.columns[data.source.time_key]
+    has_starts = not any(source.is_started_late for _, source in data.source.as_opened)  # a trimmed pack has none
     for episode in data:
         times = np.asarray(episode.timestamps)[: len(episode)]
         errors = abs(times - times[0] - np.arange(len(times)) / data.fps)
         if not (0 <= times[0] < _LONGEST_TRIM and (errors <= _NEAR_ENOUGH).all()):
             return False
+        recorded, number = column.uncut(episode.number)
+        if has_starts and read_values(recorded, recorded.starts[number : number + 1]).item() > _NEAR_ENOUGH:
+            return False  # they started late before the trim too
         is_late |= bool(times[0] > _NEAR_ENOUGH)
     return is_late
 

@@ -3,21 +3,24 @@
 LeRobot writes stills while it records. To save an episode it writes the rows, encodes each camera into a temporary
 video, deletes the stills, and moves the video into place. With streaming there are no stills. A kill leaves all of
 these lying, and a resumed run records under the same episode number, over the same stills. So for an episode whose
-saving was not finished, frames are used only if nothing shows that they may be of another take than the rows.
+saving was not finished, frames are used only if the files, or their times, show them to be of the same take as the
+rows. How frames look shows nothing, since takes look alike.
 """
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
-from itertools import chain, islice
+from itertools import chain
 
 import numpy as np
 
 from demoreel.errors import DamageError, counted
-from demoreel.formats.lerobot.metadata import Info
+from demoreel.formats.lerobot.metadata import DatasetFiles, DeclaredEpisode, Info
+from demoreel.formats.lerobot.salvage import file_times
 from demoreel.formats.lerobot.salvage.rows import StoredEpisode
 from demoreel.formats.lerobot.salvage.stretches import Stretch, Video
+from demoreel.formats.lerobot.tables import FooterlessFile
 from demoreel.media.images import decode_image
 from demoreel.storage.cache import Cache
 from demoreel.storage.files import SourceFile, children
@@ -25,14 +28,14 @@ from demoreel.storage.locations import Location
 
 _NUMBERED = re.compile(r"(?:episode|frame)[-_]([0-9]{1,9})(?:\.(?:png|tiff))?", re.IGNORECASE)
 _TEMPORARY = re.compile(r"(.+)_([0-9]{3,9}|streaming)\.mp4", re.IGNORECASE)
-_CELLS = 16  # along each side of the grey thumbnails that are compared
-_CODEC_ERROR = 16  # of 255: more than a codec changes the mean of a cell by
-_COMPARED_FRAMES = 16
-# A change of take is a jump of twice any other in the episode, or the only one of three times those within a few steps.
-_TIMES_ANY, _TIMES_NEAR, _NEAR_STEPS = 2, 3, 5
-_NOISE = 1  # of 255, by which it must exceed that
 _NO_FRAMES = "no file holds frames that can be proved to be its own"
 _ANOTHER_TAKE = "its frames cannot be told from those of another take, which was recorded under the same number"
+_UNFINISHED = "its video was never finished, or lacks frames"
+_WRITTEN_OVER = "a later take was recorded over its stills"
+_UNDATED = (
+    "only the times of the files could show that its stills are not another take's, and these are not the recorder's. "
+    "Repair the original, or a copy that keeps times, as `cp -a` does"
+)
 
 Stills = list[SourceFile]
 Frames = Stretch | Stills | str  # or else why there are none, as a clause
@@ -54,13 +57,18 @@ class _Left:
 class Leftovers:
     """The stills and temporary videos in a dataset's folder. `can_resume` if LeRobot would go on recording into it."""
 
-    def __init__(self, info: Info, cache: Cache, can_resume: bool) -> None:
-        self._info, self._cache, self._can_resume = info, cache, can_resume
+    def __init__(
+        self, info: Info, files: DatasetFiles, declared: Mapping[int, DeclaredEpisode], cache: Cache, can_resume: bool
+    ) -> None:
+        self._info, self._files, self._cache = info, files, cache
+        # Version 2 does not load a dataset that has the rows of an unsaved episode.
+        self._can_resume = (can_resume or not info.total_episodes) and not info.file_per_episode
+        self._listed_tables = {episode.data_path for episode in declared.values()}
         self._folders = {key: _numbered_in(info.root / "images" / key) for key in info.video_paths}
         self._videos: dict[tuple[str, int | None], list[SourceFile]] = {}
-        temporary = [_inside(one) for one in _inside(info.root) if one.name.startswith("tmp") and one.is_dir()]
-        self._has_unbegun_video = not all(temporary)
-        for path in chain.from_iterable(temporary):
+        temporary = {one: _inside(one) for one in _inside(info.root) if one.name.startswith("tmp") and one.is_dir()}
+        self._empty_folders = [folder for folder, inside in temporary.items() if not inside]
+        for path in chain.from_iterable(temporary.values()):
             if match := _TEMPORARY.fullmatch(path.name):
                 number = int(match[2]) if match[2].isdecimal() else None
                 self._videos.setdefault((match[1], number), []).append(SourceFile.at(path))
@@ -71,26 +79,13 @@ class Leftovers:
         stills = {number for own in self._folders.values() for number, folder in own.items() if _numbered_in(folder)}
         return stills | {number for _, number in self._videos if number is not None}
 
-    def may_be_retaken(self, episode: StoredEpisode) -> bool:
-        return not episode.is_saved and (self._can_resume or not self._info.total_episodes)
-
     def choose(self, episode: StoredEpisode, shared: Mapping[str, Stretch | None]) -> dict[str, Frames]:
         """Return the frames of each camera in `shared`, which has the episode's place in the dataset's videos."""
-        left = {key: self._left(key, episode.number) for key in shared}
+        left = {key: self._left(key, episode.number) for key in self._folders}
         if episode.is_saved:
-            return {key: self._of_saved(episode, left[key], shared[key]) for key in shared}
-        has_stills = any(own.stills or own.numbered for own in left.values())
-        whole = {key: stills for key in shared if (stills := _decodable(left[key].stills, episode.length))}
-        chosen = {
-            key: self._of_unsaved(key, episode, left[key], whole.get(key), shared[key], has_stills) for key in left
-        }
-        from_stills = {key: whole[key] for key, own in chosen.items() if isinstance(own, list)}
-        if from_stills and self.may_be_retaken(episode):
-            from_videos = [(key, own) for key, own in chosen.items() if isinstance(own, Stretch)]
-            is_overwritten = any(not self._shows_the_same(key, own, left[key].stills) for key, own in from_videos)
-            if is_overwritten or not self._are_of_one_take(from_stills, episode):
-                chosen |= dict.fromkeys(from_stills, _ANOTHER_TAKE)
-        return {key: own[: episode.length] if isinstance(own, list) else own for key, own in chosen.items()}
+            return {key: self._of_saved(key, episode, left, shared[key]) for key in shared}
+        is_dated = not self._info.file_per_episode and self._are_times_original(episode, left)
+        return {key: self._of_unsaved(key, episode, left, shared[key], is_dated) for key in shared}
 
     def _left(self, key: str, number: int) -> _Left:
         folder = self._folders[key].get(number)
@@ -101,77 +96,115 @@ class Leftovers:
         videos = filter(None, (Video.of(file, self._cache) for file in files))
         return [Stretch(video, 0, video.frames) for video in videos if video.frames >= length and not video.is_cut]
 
-    def _of_saved(self, episode: StoredEpisode, left: _Left, shared: Stretch | None) -> Frames:
-        """Its stills are there only while it waits for batched encoding, and a video in its place is then older."""
-        if all(step in left.stills for step in range(episode.length)):
-            return [left.stills[step] for step in range(episode.length)]
+    def _are_times_original(self, episode: StoredEpisode, left: Mapping[str, _Left]) -> bool:
+        own = [file for one in left.values() for file in (*one.stills.values(), *one.numbered)]
+        earlier = [*self._files.episode_lists, *(one for one in self._files.data if one.path in self._listed_tables)]
+        if episode.file.path in self._listed_tables:  # its own run wrote to them
+            earlier = []
+        return file_times.are_original(self._info.root, [*self._files.every(), *own], earlier, [episode.file, *own])
+
+    def _of_saved(self, key: str, episode: StoredEpisode, left: Mapping[str, _Left], shared: Stretch | None) -> Frames:
+        own = left[key]
+        if all(step in own.stills for step in range(episode.length)):
+            is_batched = shared is None or self._waits_for_batch(key, episode, left, shared)
+            if is_batched is None:
+                return _UNDATED
+            if is_batched:
+                return [own.stills[step] for step in range(episode.length)]
         if shared is not None:
             return shared if shared.size >= episode.length else dropped_frames(shared.size, episode.length)
-        temporary = self._opened(left.numbered, episode.length)
+        temporary = self._opened(own.numbered, episode.length)
         if len(temporary) == 1 and episode.first_row:  # the first of a run may find one of the run before
             return temporary[0]
         return _NO_FRAMES
 
+    def _waits_for_batch(
+        self, key: str, episode: StoredEpisode, left: Mapping[str, _Left], shared: Stretch
+    ) -> bool | None:
+        """Tell whether a saved episode's stills are its own, and the video a killed run's. None if nothing tells.
+
+        It is the other way round if it began a run with streaming, which leaves a killed run's stills lying.
+        """
+        if episode.first_row or self._info.file_per_episode:
+            return True
+        if episode.number + 1 < self._info.total_episodes:
+            return bool(self._left(key, episode.number + 1).stills)
+        if self._are_times_original(episode, left):
+            return left[key].stills[0].modified_ns > shared.video.index.file.modified_ns
+        return None
+
     def _of_unsaved(
-        self,
-        key: str,
-        episode: StoredEpisode,
-        left: _Left,
-        stills: Stills | None,
-        shared: Stretch | None,
-        has_stills: bool,
+        self, key: str, episode: StoredEpisode, left: Mapping[str, _Left], shared: Stretch | None, is_dated: bool
     ) -> Frames:
-        length, temporary = episode.length, self._opened(left.numbered, episode.length)
+        length, own = episode.length, left[key]
+        temporary, stills = self._opened(own.numbered, length), _decodable(own.stills, length)
         if self._info.features[key].is_depth and not episode.number:
-            return stills or "the scale of its depth was never written"
-        if shared is not None and shared.video.is_cut and (stills or temporary or left.streamed):
+            if not stills:
+                return "the scale of its depth was never written"
+            return self._doubt_about(stills, episode, left, is_dated) or stills
+        if shared is not None and shared.video.is_cut and (stills or temporary or own.streamed):
             shared = None  # the kill came while the longer video was copied over it
         if shared is not None and shared.start:  # appended to what its own run saved
             return shared if shared.size >= length else dropped_frames(shared.size, length)
         if len(temporary) == 1 and episode.first_row:
-            return stills if stills and self._shows_the_same(key, temporary[0], left.stills) else temporary[0]
-        if left.streamed and has_stills and not episode.first_row:  # runs of both kinds were killed
-            return _ANOTHER_TAKE
-        if left.streamed and not has_stills:
-            if not (temporary := [one for one in self._opened(left.streamed, length) if one.size == length]):
-                return "its video was never finished, or lacks frames"
-            if len(left.streamed) > 1 or self._has_unbegun_video:
-                return _ANOTHER_TAKE
-        # A video that the episode would begin may still be that of a killed run.
-        fills_file = shared is not None and shared.size >= length and shared.stop == shared.video.frames
-        if shared and fills_file and not _is_older(shared, length, bool(stills), bool(temporary), has_stills):
-            temporary.append(shared)
+            return temporary[0]
+
+        # Any other video may be that of a killed run.
+        streamed = [one for one in self._opened(own.streamed, length) if one.size == length]
+        shared = shared if shared and shared.size >= length and shared.stop == shared.video.frames else None
+        if is_dated and isinstance(episode.file, FooterlessFile):
+            # Nothing wrote to the table after these rows, and a take's video is finished after its rows.
+            for video in filter(None, (shared, *temporary, *streamed)):
+                if video.video.index.file.modified_ns >= episode.file.modified_ns:
+                    return video
+        elif not stills:
+            return self._undated_video(episode, left, own, shared, temporary, streamed)
         if stills:
-            return stills if all(self._shows_the_same(key, one, left.stills) for one in temporary) else _ANOTHER_TAKE
-        if len(temporary) > 1:
+            return self._doubt_about(stills, episode, left, is_dated) or stills
+        return _UNFINISHED if own.streamed else _NO_FRAMES
+
+    def _undated_video(
+        self,
+        episode: StoredEpisode,
+        left: Mapping[str, _Left],
+        own: _Left,
+        shared: Stretch | None,
+        temporary: list[Stretch],
+        streamed: list[Stretch],
+    ) -> Frames:
+        """Without times, a video is the episode's only if no other could be."""
+        has_stills = any(one.stills or one.numbered for one in left.values())
+        if own.streamed and has_stills and not episode.first_row:  # runs of both kinds were killed
             return _ANOTHER_TAKE
-        return temporary[0] if temporary else _NO_FRAMES
+        if own.streamed and not has_stills:
+            if not (temporary := streamed):
+                return _UNFINISHED
+            if len(own.streamed) > 1 or self._empty_folders:
+                return _ANOTHER_TAKE
+        if shared and not _is_older(shared, episode.length, bool(temporary), has_stills):
+            temporary = [*temporary, shared]
+        return _ANOTHER_TAKE if temporary[1:] else temporary[0] if temporary else _NO_FRAMES
 
-    def _shows_the_same(self, key: str, video: Stretch, stills: Mapping[int, SourceFile]) -> bool:
-        from demoreel.media.video_decoder import decode_frames
-
-        steps = sorted(step for step in stills if step < video.size)
-        if self._info.features[key].is_depth:  # which is not compared
-            return not steps
-        steps = steps[:: max(1, len(steps) // _COMPARED_FRAMES)]
-        with suppress(DamageError):
-            frames = decode_frames(video.video.index, [video.start + step for step in steps], None)
-            pairs = zip(map(np.asarray, frames), (read_still(stills[step]) for step in steps), strict=True)
-            return all(abs(_thumbnail(a) - _thumbnail(b)).max() <= _CODEC_ERROR for a, b in pairs)
-        return False
-
-    def _are_of_one_take(self, stills: Mapping[str, Stills], episode: StoredEpisode) -> bool:
-        """Where one take was written over another, the picture jumps. It may do so only after the last step."""
-        colour = [own for key, own in stills.items() if not self._info.features[key].is_depth]
-        has_more = any(len(own) > episode.length for own in stills.values())
-        jumps = set(map(_jump_in, colour)) - {None}
-        return jumps == {episode.length} and not episode.first_row if has_more else not jumps
+    def _doubt_about(
+        self, stills: Stills, episode: StoredEpisode, left: Mapping[str, _Left], is_dated: bool
+    ) -> str | None:
+        """Say why the stills may be of a later take than the rows, or of an earlier one than a streaming run's."""
+        streams = [] if episode.first_row else [file for own in left.values() for file in own.streamed]
+        if not is_dated:
+            # A later take would have begun the stills of every camera, also of one whose own were encoded and deleted.
+            may_be_retaken = self._can_resume and all(0 in own.stills for own in left.values())
+            return _UNDATED if may_be_retaken or streams else None
+        last = max(file.modified_ns for file in stills)
+        if self._can_resume and last > episode.file.modified_ns:
+            return _WRITTEN_OVER
+        # A stream's folder is there from the take's first frame, and that of a temporary video only after the rows.
+        begun = (SourceFile.at(folder).modified_ns for folder in self._empty_folders)
+        is_streamed = any(last < time < episode.file.modified_ns for time in begun)
+        return _UNFINISHED if is_streamed or any(file.modified_ns > last for file in streams) else None
 
 
-def _is_older(shared: Stretch, length: int, has_whole_stills: bool, has_temporary: bool, has_stills: bool) -> bool:
+def _is_older(shared: Stretch, length: int, has_temporary: bool, has_stills: bool) -> bool:
     """Tell whether a video in an unsaved episode's place holds what a killed run saved, rather than that episode."""
-    if has_whole_stills:  # they would have been deleted before it was moved there
-        return bool(shared.overwritten)
     if has_temporary:  # were that the older one, its stills would be gone, and no frame of them left over in this
         return shared.size > length
     return shared.size == shared.overwritten and not has_stills  # a stream leaves no trace until it has many frames
@@ -182,37 +215,13 @@ def dropped_frames(frames: int, rows: int) -> str:
 
 
 def _decodable(stills: Mapping[int, SourceFile], length: int) -> Stills | None:
-    """Return the stills of `length` steps, and of one more if there is one; or None if any is missing or cut off."""
-
-    def leading() -> Iterator[SourceFile]:
-        with suppress(DamageError, KeyError):
-            for step in range(len(stills)):
-                read_still(stills[step])
-                yield stills[step]
-
-    found = list(islice(leading(), length + 1)) if len(stills) >= length else []
-    return found if len(found) >= length else None
-
-
-def _jump_in(stills: Stills) -> int | None:
-    """Return the step at which the picture changes far more than elsewhere, if there is one."""
-    thumbnails = np.array([_thumbnail(read_still(file)) for file in stills])
-    changes = abs(np.diff(thumbnails, axis=0)).mean(axis=(1, 2))
-    if len(changes) < 2:
-        return None
-    second, most = np.sort(changes)[-2:]
-    if most > _TIMES_ANY * second + _NOISE:
-        return int(changes.argmax()) + 1
-    around = np.lib.stride_tricks.sliding_window_view(np.pad(changes, _NEAR_STEPS), 2 * _NEAR_STEPS + 1)
-    jumps = np.flatnonzero(changes > _TIMES_NEAR * np.delete(around, _NEAR_STEPS, axis=1).max(axis=1) + _NOISE)
-    return jumps.item() + 1 if len(jumps) == 1 else None
-
-
-def _thumbnail(frame: np.ndarray) -> np.ndarray:
-    from PIL import Image
-
-    image = Image.fromarray(np.ascontiguousarray(frame[..., 0] if frame.shape[2] == 1 else frame))
-    return np.asarray(image.convert("L").resize((_CELLS, _CELLS), Image.Resampling.BOX), np.float32)
+    """Return the stills of `length` steps, or None if any is missing or cut off."""
+    with suppress(DamageError, KeyError):
+        found = [stills[step] for step in range(length)]
+        for file in found:
+            read_still(file)
+        return found
+    return None
 
 
 def _inside(folder: Location) -> list[Location]:

@@ -44,6 +44,7 @@ class StoredEpisode:
     first_index: int | None  # the number of steps that were recorded before it, in any run
     task_numbers: frozenset[int]
     is_saved: bool = False  # the recorder got to the end of saving it, so no later take has its number
+    follows_interruption: bool = False  # the run before its own ended while it saved an episode
 
 
 def with_footers(info: Info, files: DatasetFiles) -> DatasetFiles:
@@ -62,13 +63,13 @@ def with_footers(info: Info, files: DatasetFiles) -> DatasetFiles:
 
     return replace(
         files,
-        data=[(_has_no_footer(file) and mended_steps(file)) or file for file in files.data],
-        episode_lists=[(_has_no_footer(file) and _mended_list(info, file)) or file for file in files.episode_lists],
-        task_lists=[(_has_no_footer(file) and _mended_tasks(file)) or file for file in files.task_lists],
+        data=[(has_no_footer(file) and mended_steps(file)) or file for file in files.data],
+        episode_lists=[(has_no_footer(file) and _mended_list(info, file)) or file for file in files.episode_lists],
+        task_lists=[(has_no_footer(file) and _mended_tasks(file)) or file for file in files.task_lists],
     )
 
 
-def _has_no_footer(file: SourceFile) -> bool:
+def has_no_footer(file: SourceFile) -> bool:
     with suppress(DamageError), tables.parquet(file):
         return False
     return file.path.lower().endswith(".parquet")
@@ -101,8 +102,10 @@ def _declared_schema(info: Info) -> list[Any]:
     return [pq.read_schema(empty).remove_metadata()]
 
 
-def _numbers(table: Any, key: str) -> np.ndarray:
-    return np.asarray(tables.to_numpy(table.column(key).combine_chunks(), _NUMBER, key))
+def numbers_of(table: Any, key: str) -> np.ndarray:
+    column = table.column(key).combine_chunks()
+    shape = tables.step_shape(column) or ()
+    return np.asarray(tables.to_numpy(column, replace(_NUMBER, shape=() if shape == (1,) else shape), key))
 
 
 def are_steps(table: Any) -> bool:
@@ -110,8 +113,8 @@ def are_steps(table: Any) -> bool:
     keys = [key for key in _COUNTERS if key in table.column_names]
     if "episode_index" not in keys or len(keys) < 2 or any(column.null_count for column in table.columns):
         return False
-    follows = np.diff(_numbers(table, "episode_index")) == 0
-    return all((np.diff(_numbers(table, key))[follows] == _COUNTERS[key]).all() for key in keys)
+    follows = np.diff(numbers_of(table, "episode_index")) == 0
+    return all((np.diff(numbers_of(table, key))[follows] == _COUNTERS[key]).all() for key in keys)
 
 
 def _has_swapped_columns(info: Info, files: DatasetFiles, file: FooterlessFile) -> bool:
@@ -119,13 +122,12 @@ def _has_swapped_columns(info: Info, files: DatasetFiles, file: FooterlessFile) 
     with tables.parquet(file) as opened:
         keys = [one.name for one in opened.schema_arrow if tables.storage_of(one.type) in tables.NUMBER_NAMES]
         table = opened.read_row_group(0, keys, use_threads=False)
-    numbers = _numbers(table, "episode_index")
+    numbers = numbers_of(table, "episode_index")
     table, ranges = table.slice(*next(runs(numbers))), _ranges_of(info, files, int(numbers[0]))
     extremes = {}
     for key in (key for key in keys if key in ranges and key not in _COUNTERS):
         with suppress(DamageError):
-            column = table.column(key).combine_chunks()
-            values = tables.to_numpy(column, replace(_NUMBER, shape=tables.step_shape(column) or ()), key)
+            values = numbers_of(table, key)
             extremes[key] = np.array([values.min(0), values.max(0)]).reshape(2, -1)
 
     def fits(column: str, key: str) -> bool:
@@ -165,7 +167,7 @@ def _mended_list(info: Info, file: SourceFile) -> FooterlessFile | None:
     clips = [(f"videos/{key}/{name}", kind) for key in info.video_paths for name, kind in places.items()]
 
     def are_episodes(table: Any) -> bool:
-        number = partial(_numbers, table)
+        number = partial(numbers_of, table)
         spans = number("dataset_to_index") - number("dataset_from_index")
         return bool((spans == number("length")).all() and spans.all() and (np.diff(number("episode_index")) > 0).all())
 
@@ -175,11 +177,11 @@ def _mended_list(info: Info, file: SourceFile) -> FooterlessFile | None:
 
 def _mended_tasks(file: SourceFile) -> FooterlessFile | None:
     schema = pa.schema([("task_index", pa.int64()), ("task", pa.string())])
-    return with_footer(file, schema, {}, lambda table: bool((np.diff(_numbers(table, "task_index")) == 1).all()))
+    return with_footer(file, schema, {}, lambda table: bool((np.diff(numbers_of(table, "task_index")) == 1).all()))
 
 
 def stored_episodes(
-    info: Info, files: DatasetFiles, declared: Mapping[int, DeclaredEpisode], lost: list[Problem]
+    info: Info, files: DatasetFiles, declared: Mapping[int, DeclaredEpisode], can_resume: bool, lost: list[Problem]
 ) -> list[StoredEpisode]:
     """List the episodes in the order of their files. A number can come twice, after a recording was resumed."""
     found: list[StoredEpisode] = []
@@ -194,8 +196,21 @@ def stored_episodes(
             continue
         for episode in own:
             is_saved = episode.number < info.total_episodes or episode.number in declared or episode is not own[-1]
-            found.append(replace(episode, is_saved=is_saved))
+            if follows := bool(found) and episode is own[0] and _is_replaced(found[-1], episode, declared, can_resume):
+                text = f"An interrupted take of episode {found[-1].number} was recorded anew. Its rows are left out."
+                lost.append(Problem(text, "wrong-rows"))
+                found.pop()
+            found.append(replace(episode, is_saved=is_saved, follows_interruption=follows))
     return found
+
+
+def _is_replaced(
+    last: StoredEpisode, following: StoredEpisode, declared: Mapping[int, DeclaredEpisode], can_resume: bool
+) -> bool:
+    """After Ctrl-C in mid-save, a finished table ends with rows that no list has. The next run reuses their number."""
+    previous, listed = (getattr(declared.get(number), "data_path", None) for number in (last.number - 1, last.number))
+    is_unlisted = previous == last.file.path != listed
+    return is_unlisted and (following.number == last.number or (can_resume and listed is None))
 
 
 def place_of(numbers: Mapping[str, int]) -> tuple[int, int]:
@@ -207,7 +222,7 @@ def _episodes_in(info: Info, file: SourceFile) -> Iterator[StoredEpisode]:
         keys = [key for key in ("episode_index", "index", "task_index") if key in opened.schema_arrow.names]
         keys = [key for key in keys if tables.storage_of(opened.schema_arrow.field(key).type) in tables.NUMBER_NAMES]
         table, rows = opened.read(keys, use_threads=False), opened.metadata.num_rows
-    columns = {key: _numbers(table, key) for key in keys}
+    columns = {key: numbers_of(table, key) for key in keys}
     columns = {key: own.astype(np.int64) for key, own in columns.items() if ((own >= 0) & (own < 2**53)).all()}
     if info.file_per_episode:
         columns["episode_index"] = np.full(rows, info.data_path.numbers(file)["file"])

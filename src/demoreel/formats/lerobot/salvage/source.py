@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from itertools import islice, pairwise
+from typing import Any
 
 import numpy as np
 
@@ -23,6 +24,7 @@ from demoreel.formats.lerobot.metadata import (
 )
 from demoreel.formats.lerobot.reader import source_of
 from demoreel.formats.lerobot.salvage.frames import Frames, Leftovers, Stills, dropped_frames, read_still
+from demoreel.formats.lerobot.salvage.lost_info import rebuild_info
 from demoreel.formats.lerobot.salvage.rows import StoredEpisode, known_tasks, stored_episodes, with_footers
 from demoreel.formats.lerobot.salvage.stretches import SharedVideos, Stretch, Video
 from demoreel.formats.lerobot.tables import FooterlessFile
@@ -41,14 +43,14 @@ _Chosen = dict[int, dict[str, Frames | Clip]]  # by episode and camera
 
 
 def salvage(root: Location) -> Source:
-    info = _read_info(root)
+    info, rebuilt = _read_info(root)
     files, cache, lost = with_footers(info, DatasetFiles.of(info)), Cache(root), list[Problem]()
     list_faults: list[Problem] = []
     declared = declared_episodes(info, files, list_faults)
-    stored = stored_episodes(info, files, declared, lost)
-    episodes = _one_of_each_number(stored, declared, lost)
     can_resume = not list_faults and not any(isinstance(file, FooterlessFile) for file in files.episode_lists)
-    leftovers = Leftovers(info, cache, can_resume)
+    stored = stored_episodes(info, files, declared, can_resume, lost)
+    episodes = _one_of_each_number(stored, declared, lost)
+    leftovers = Leftovers(info, files, declared, cache, can_resume)
     lost += _without_rows(info, declared, stored, leftovers)
     if not episodes:
         told = [one if one.episode is None else one.replace(text=f"Episode {one.episode}: {one}") for one in lost]
@@ -75,21 +77,28 @@ def salvage(root: Location) -> Source:
     }
     is_one_split = [span.start for span in info.splits.values()] in ([], [0])  # whose end is one of the stale totals
     splits = {name: np.arange(len(source.ids)) for name in info.splits} if is_one_split else source.splits
-    notes = list(map(Problem, _notes(files, declared, episodes, chosen, leftovers)))
-    return replace(source, columns=columns, splits=splits, missing=lost, notes=notes, version=None)
+    notes = list(map(Problem, _notes(files, declared, episodes, chosen)))
+    if rebuilt:
+        text = f"{files.info.path} is lost, and with it the robot's type and the names of dimensions."
+        lost.append(Problem(text, "bad-metadata"))
+    return replace(source, columns=columns, splits=splits, missing=lost, notes=notes, version=None, rebuilt=rebuilt)
 
 
-def _read_info(root: Location) -> Info:
+def _read_info(root: Location) -> tuple[Info, dict[str, Any] | None]:
+    """Also returns what stands in for info.json, if that is lost."""
     try:
-        return read_info(root)
+        return read_info(root), None
     except DamageError as error:
         if error.problem.code in ("unsupported", "pointer-file"):
             raise
-        advice = (
-            "Nothing else says what the columns are. In a copy of the dataset, put in its place the info.json of a "
-            "recording with the same robot and cameras, set total_episodes and total_frames to 0, and repair that."
+        if rebuilt := rebuild_info(root):
+            return read_info(root, rebuilt), rebuilt
+        text = (
+            f"{root / 'meta' / 'info.json'} is lost, and the other files do not prove what it said. In a copy of the "
+            "dataset (`cp -a`), put in its place the info.json of a recording with the same robot and cameras, set "
+            "total_episodes and total_frames to 0, and repair that."
         )
-        raise DamageError(error.problem.replace(text=f"{error} {advice}")) from error
+        raise DamageError(error.problem.replace(text=text)) from error
 
 
 def _one_of_each_number(
@@ -269,11 +278,7 @@ def _tasks(
 
 
 def _notes(
-    files: DatasetFiles,
-    declared: Mapping[int, DeclaredEpisode],
-    episodes: list[StoredEpisode],
-    chosen: _Chosen,
-    leftovers: Leftovers,
+    files: DatasetFiles, declared: Mapping[int, DeclaredEpisode], episodes: list[StoredEpisode], chosen: _Chosen
 ) -> Iterator[str]:
     for file in (file for file in files.every() if isinstance(file, FooterlessFile)):
         yield f"{file.path} has no footer, and was read from its pages."
@@ -282,8 +287,3 @@ def _notes(
     from_stills = [one for one in episodes if any(isinstance(own, list) for own in chosen[one.number].values())]
     if from_stills:
         yield f"Frames of {episode_list(sorted(one.number for one in from_stills))} come from the recorder's stills."
-    for episode in filter(leftovers.may_be_retaken, from_stills):
-        yield (
-            f"If you resumed this recording after the kill in episode {episode.number}, leave that episode out: a "
-            "later take may have been written over its stills."
-        )

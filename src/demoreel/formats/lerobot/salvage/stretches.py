@@ -25,7 +25,6 @@ from demoreel.formats.lerobot.tables import FooterlessFile
 from demoreel.media.encoder_marks import EncoderMarks, encoder_marks
 from demoreel.media.video_index import VideoIndex, video_stream
 from demoreel.storage.cache import Cache
-from demoreel.storage.documents import read_json
 from demoreel.storage.files import SourceFile
 
 
@@ -92,7 +91,9 @@ class SharedVideos:
             before, run = episodes[start - 1] if start else None, episodes[start:stop]
             if (missed := _steps_between(before, run[0])) is None:
                 continue
+            # A run begins a file. The rest of the one before may hold the take that was interrupted.
             free = list(self._free_after(before, found))
+            free = [one for one in free if not one.start] if run[0].follows_interruption else free
             overwritten = missed if before and self._may_have_overwritten(before, run[0]) else 0
             is_exact_fit = sum(one.size for one in free) == missed + sum(one.length for one in run)
             if missed and is_exact_fit == bool(overwritten):
@@ -100,7 +101,7 @@ class SharedVideos:
             if after := episodes[stop : stop + 1]:
                 later = _steps_between(run[-1], after[0])
             else:
-                later = _total_frames(self._info) - (run[-1].first_index or 0) - run[-1].length
+                later = self._info.total_frames - (run[-1].first_index or 0) - run[-1].length
             for whole in _without_first(missed - overwritten, free):
                 parts = _by_lengths(whole, run, later) or _by_marks(whole, run, later)
                 for episode, part in zip(run, parts, strict=False):
@@ -137,11 +138,6 @@ class SharedVideos:
         """Tell whether an episode begins the very file that follows a finished one, as a resumed run does."""
         places = [place_of(self._info.data_path.numbers(one.file)) for one in (before, first)]
         return _next_place(self._info, places[0]) == places[1] and not isinstance(before.file, FooterlessFile)
-
-
-def _total_frames(info: Info) -> int:
-    total = read_json(info.root / "meta" / "info.json").get("total_frames")
-    return total if isinstance(total, int) else 0
 
 
 def _next_place(info: Info, place: tuple[int, int]) -> tuple[int, int]:

@@ -7,13 +7,13 @@ import numpy as np
 
 from demoreel.dataset.field import PERSISTENT, SUBTASK, TASK, TEXT_FIELD, Field
 from demoreel.dataset.numbered_texts import numbered_texts, text_key, texts_by_number
+from demoreel.dataset.source import Source
 from demoreel.formats.lerobot.metadata import DatasetFiles, declared_texts, read_info
 from demoreel.formats.lerobot.texts import MEMBERS, NO_TEXT, list_name
 from demoreel.formats.lerobot.writer.source import VECTORS, SourceInfo
 from demoreel.formats.writing.base import LeftOut, Request
 from demoreel.formats.writing.naming import MAIN, Use, field_uses, is_grid_of_trimmed, make_distinct, why_unusual
 from demoreel.formats.writing.training import is_made
-from demoreel.storage.locations import Location
 
 TIMESTAMP = "timestamp"
 INDEXES = ("frame_index", "episode_index", "index", "task_index")
@@ -142,13 +142,13 @@ def has_lerobots_columns(request: Request) -> bool:
 def source_list(request: Request, name: str) -> list[str] | None:
     """Return the whole list of tasks or subtasks, if all sources have the same one, numbered from 0 without a hole."""
     source = request.data.source
-    first, *others = (_declared(one.path, name) if one.format == "lerobot" else {} for one in source.parts)
+    first, *others = (_declared(one, name) if one.format == "lerobot" else {} for one in source.parts)
     is_whole = first and max(first) == len(first) - 1 and all(other == first for other in others)
     return [first[number] for number in sorted(first)] if is_whole else None
 
 
-def _declared(root: Location, name: str) -> dict[int, str]:
-    files = DatasetFiles.of_metadata(read_info(root))
+def _declared(source: Source, name: str) -> dict[int, str]:
+    files = DatasetFiles.of_metadata(read_info(source.path, source.rebuilt))
     file = next(iter(files.task_lists), None) if name == TASK else files.text_lists.get(name)
     return declared_texts(file, name, []) if file else {}
 

@@ -1,11 +1,12 @@
 """What a LeRobot source holds beyond its fields, and is worth keeping in a conversion."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
+from demoreel.dataset.source import Source
 from demoreel.dataset.view import View
 from demoreel.errors import UNREADABLE
 from demoreel.formats.writing.metadata import Extras
@@ -34,7 +35,7 @@ class SourceInfo:
     def __init__(self, data: View) -> None:
         sources = list(data.source.parts)
         self._roots = [source.path for source in sources] if all(one.format == "lerobot" for one in sources) else []
-        self._infos = [read_json(root / "meta" / "info.json") for root in self._roots]
+        self._infos = list(map(stated_info, sources)) if self._roots else []
         self._rearranged = data.source.rearranged
         self.is_lerobot = bool(self._roots)
         self.robot_type: str | None = _agreed([info.get("robot_type") for info in self._infos])
@@ -70,6 +71,10 @@ class SourceInfo:
         }
 
 
+def stated_info(source: Source) -> Mapping[str, Any]:
+    return source.rebuilt or read_json(source.path / "meta" / "info.json")
+
+
 def _agreed(values: list[Any]) -> Any:
     return values[0] if values and all(value == values[0] for value in values) else None
 
@@ -80,10 +85,11 @@ def _modality(root: Location) -> dict[str, Any]:
     return {}
 
 
-def extra_files(root: Location) -> dict[str, Location]:
+def extra_files(source: Source) -> dict[str, Location]:
     """Return the files that no conversion works out anew. A folder beside LeRobot's own counts as one."""
+    root = source.path
     with suppress(*UNREADABLE):  # such as a web server that shows no index
-        info, top = read_json(root / "meta" / "info.json"), children(root) if root.is_dir() else []
+        info, top = stated_info(source), children(root) if root.is_dir() else []
         own = {"meta", "videos", *(str(info.get(key)).partition("/")[0] for key in ("data_path", "video_path"))}
         beside = [path for path in top if path.name not in own and (not path.is_dir() or children(path))]
         named = {path.relative_to(root).as_posix(): path for path in (*beside, *_files_below(root / "meta"))}
@@ -91,9 +97,9 @@ def extra_files(root: Location) -> dict[str, Location]:
     return {}
 
 
-def extra_entries(root: Location) -> dict[str, Any]:
+def extra_entries(source: Source) -> dict[str, Any]:
     """Return the entries of info.json that no conversion works out anew."""
-    info = read_json(root / "meta" / "info.json")
+    info = stated_info(source)
     return {name: value for name, value in info.items() if value is not None and not _LEROBOT_INFO.fullmatch(name)}
 
 
