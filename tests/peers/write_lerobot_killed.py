@@ -105,6 +105,7 @@ def write(out):
     recorded = session(out / "resumed-recorded", {2: 6}, 6, finished)
     for kill in ("rows", "saved"):
         session(out / f"switched-{kill}", {3: 6}, kill, recorded, **streaming)
+    session(out / "switched-interrupted", {3: 6}, "rows", recorded, finish=True, **streaming)
     for kill in ("rows", "moved"):
         interrupted = session(out / f"interrupted-{kill}", three, kill, finish=True)
         session(out / f"continued-{kill}", {3: 6, 4: 6}, "saved", interrupted)

@@ -157,7 +157,7 @@ def test_times_off_the_grid_are_kept_under_another_name(tmp_path):
     np.testing.assert_array_equal(episode["timestamp"][:], np.float32([0, 0.1, 0.2, 0.3]))
 
 
-@pytest.mark.parametrize("edit", [{}, {"drop_fields": ["index"]}, {"trim": (0, 1)}, {"trim": (1, 0)}])
+@pytest.mark.parametrize("edit", [{}, {"drop_fields": ["episode_index"]}, {"trim": (0, 1)}, {"trim": (1, 0)}])
 def test_times_that_were_recorded_late_are_kept_after_any_edit(tmp_path, edit):
     built = Built(tmp_path / "source", files=[[4]], camera=False, fps=10)
     built.set_column(0, "timestamp", [0.5, 0.6, 0.7, 0.8])

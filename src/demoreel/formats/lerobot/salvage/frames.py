@@ -197,9 +197,13 @@ class Leftovers:
         last = max(file.modified_ns for file in stills)
         if self._can_resume and last > episode.file.modified_ns:
             return _WRITTEN_OVER
-        # A stream's folder is there from the take's first frame, and that of a temporary video only after the rows.
-        begun = (SourceFile.at(folder).modified_ns for folder in self._empty_folders)
-        is_streamed = any(last < time < episode.file.modified_ns for time in begun)
+        if episode.first_row:  # only the first episode of a run finds an earlier take's stills
+            return None
+        folders = [time for folder in self._empty_folders if (time := SourceFile.at(folder).modified_ns) > last]
+        if isinstance(episode.file, FooterlessFile):  # a stream's folder is made before the rows, an encoder's after
+            is_streamed = any(time < episode.file.modified_ns for time in folders)
+        else:  # on Ctrl-C a stream's folder is removed, and an encoder's stays
+            is_streamed = not folders and not any(own.numbered or not own.stills for own in left.values())
         return _UNFINISHED if is_streamed or any(file.modified_ns > last for file in streams) else None
 
 
