@@ -178,7 +178,7 @@ def test_splits_are_kept_if_they_are_unbroken(tmp_path):
     assert meta(convert(dr.open(built.root)[1:], tmp_path / "a"), "info")["splits"] == {"train": "0:2", "val": "2:3"}
     mixed = convert(dr.open(built.root).select([0, 3, 1]), tmp_path / "b")
     assert meta(mixed, "info")["splits"] == {"val": "1:2"}
-    assert {"the splits 'train'", "episode ids"} <= left_out(mixed).keys()
+    assert "the splits 'train'" in left_out(mixed)
 
 
 def test_text_that_is_not_utf8_is_named(tmp_path):

@@ -197,16 +197,16 @@ def test_a_table_that_is_cut_shorter_than_its_videos_gives_its_first_episodes(co
     assert (takes_in(result), [loss.episode for loss in result.lost]) == ([0, 1], ["2"])
 
 
-def test_the_frames_of_episodes_whose_table_is_gone_are_passed_over(copy_of, tmp_path):
+def test_the_frames_of_episodes_whose_table_is_gone_are_passed_over(copy_of):
     ((source := copy_of("many-files")) / "data/chunk-000/file-000.parquet").unlink()
     shutil.rmtree(source / "images")
     (source / "data/chunk-000/file-002.parquet").unlink()
-    assert takes_in(repaired(source, tmp_path)) == [1]
+    assert proved_takes(source) == "1"
 
 
-def test_no_episode_takes_the_next_video_for_one_that_is_gone(copy_of, tmp_path):
+def test_no_episode_takes_the_next_video_for_one_that_is_gone(copy_of):
     ((source := copy_of("many-files")) / f"videos/{TOP}/chunk-000/file-000.mp4").unlink()
-    assert takes_in(repaired(source, tmp_path)) == [2]
+    assert proved_takes(source) == "2"
 
 
 def test_a_video_that_is_cut_off_gives_its_first_frames(copy_of, tmp_path):
@@ -239,12 +239,12 @@ def test_a_video_that_was_being_replaced_does_not_cost_the_episode_that_is_still
     assert repaired(source, tmp_path).recovered == {"0": 6, "1": 6, "2": 6}
 
 
-def test_no_table_is_read_if_two_orders_of_its_columns_fit(copy_of, tmp_path):
+def test_no_table_is_read_if_two_orders_of_its_columns_fit(copy_of):
     table = pq.read_table(path := (source := copy_of("resumed")) / "data/chunk-000/file-000.parquet")
     pq.write_table(table.select([1, 0, *range(2, table.num_columns)]), path)
-    assert takes_in(dr.repair(source, tmp_path / "by_statistics", progress=False)) == [0, 1, 2]
+    assert proved_takes(source) == "012"
     (source / "meta/stats.json").unlink()
-    assert takes_in(repaired(source, tmp_path)) == [0, 1]
+    assert proved_takes(source) == "01"
 
 
 @pytest.mark.parametrize("name", ["batched", "resumed"])
@@ -265,4 +265,4 @@ def test_the_info_of_another_recording_stands_in_where_the_statistics_do_not_tel
         repaired(source, tmp_path)
     other = json.loads((killed / "finished/meta/info.json").read_text())
     path.write_text(json.dumps(other | {"total_episodes": 0, "total_frames": 0}))
-    assert takes_in(repaired(source, tmp_path)) == [0, 1, 2]
+    assert proved_takes(source) == "012"
