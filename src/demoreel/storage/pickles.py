@@ -47,6 +47,8 @@ _TORCH_STORAGES = {
         *[("Long", "<i8"), ("Int", "<i4"), ("Short", "<i2"), ("Char", "i1")],
     ]
 }
+_TORCH_DTYPES = {f"torch.uint{8 * size}": np.dtype(f"<u{size}") for size in (2, 4, 8)}  # whose storage has no type
+_TORCH_STORAGE = re.compile(r"torch\.(storage\.)?\w+Storage")
 
 
 # Extension codes reach a global without naming it, so they are left out.
@@ -299,12 +301,16 @@ def _not_called(*_arguments: object) -> None:
     raise ValueError("it calls numpy.ndarray, which NumPy's own pickles only name")
 
 
+def _is_value(argument: Any) -> bool:
+    return isinstance(argument, dict) or not (callable(argument) or argument in (None, ()))
+
+
 class _Record(dict[Any, Any]):
     """Stands in for any unknown class or function. It keeps the attributes, and the arguments by their positions."""
 
     def __new__(cls, *arguments: Any, **keywords: Any) -> "_Record":
         record = super().__new__(cls)
-        given = {str(place): one for place, one in enumerate(arguments) if not (callable(one) or one in (None, ()))}
+        given = {str(place): one for place, one in enumerate(arguments) if _is_value(one)}
         dict.update(record, given | keywords)
         return record
 
@@ -315,6 +321,10 @@ class _Record(dict[Any, Any]):
         is_pair = isinstance(state, tuple) and len(state) == 2 and isinstance(state[1], dict)  # with `__slots__`
         for part in state if is_pair else [state]:
             self.update(part if isinstance(part, dict) else {} if part is None else {"state": part})
+
+    def __call__(self, *arguments: Any) -> "_Record":
+        """Stand in for a method that the pickle has looked up, as that of a time zone does."""
+        return _Record(*arguments)
 
     def append(self, item: Any) -> None:
         self.setdefault("items", []).append(item)
@@ -330,7 +340,7 @@ class _Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         known = f"{module}.{name}"
         as_in_numpy_1 = re.sub(r"^numpy\._core\.", "numpy.core.", known)
-        if known in _TORCH_STORAGES:
+        if known in _TORCH_STORAGES or known in _TORCH_DTYPES or _TORCH_STORAGE.fullmatch(known):
             return known
         if self._storages is not None and known == "collections.OrderedDict":  # a model's weights have attributes
             return type("Record", (_Record,), {})
@@ -408,19 +418,21 @@ def _torch_storage(outer: _ByteSource, payload: Any) -> tuple[str, bytes]:
 
 
 def _torch_tensor(
-    source: _ByteSource, storage: tuple[Any, bytes | Extent], first: int, shape: Any, steps: Any, *_rest: object
+    source: _ByteSource, storage: tuple[Any, bytes | Extent], first: int, shape: Any, steps: Any, *rest: object
 ) -> PickledArray:
+    """`rest` may name the dtype, and say that the tensor is the negative of what is stored."""
     kind, payload = storage
-    if isinstance(kind, type):  # a record's class, for a type that NumPy lacks, such as bfloat16
-        return PickledArray().describe(b"", _PickledDtype(""), shape, "C")
-    dtype = _TORCH_STORAGES[kind]
+    named = (_TORCH_DTYPES.get(one) for one in rest if isinstance(one, str))
+    if (dtype := next(named, _TORCH_STORAGES.get(kind))) is None:  # NumPy lacks it, as it does bfloat16
+        return _unread_tensor()
+    is_negated = any(isinstance(one, dict) and one.get("neg") for one in rest)
     shape, strides = tuple(map(int, shape)), [int(step) * dtype.itemsize for step in steps]
     if isinstance(payload, Extent):
         axes = sorted(range(len(shape)), key=lambda axis: -strides[axis])  # in which a permuted tensor is stored
         stored, start = [shape[axis] for axis in axes], int(first) * dtype.itemsize
         size, packed = math.prod(shape) * dtype.itemsize, (math.prod(stored[at + 1 :]) for at in range(len(axes)))
         is_packed = all(shape[a] == 1 or strides[a] == n * dtype.itemsize for a, n in zip(axes, packed, strict=True))
-        if is_packed and 0 <= start <= payload.size - size:
+        if is_packed and not is_negated and 0 <= start <= payload.size - size:
             extent = Extent(payload.offset + start, size)
             return PickledArray().describe(extent, dtype, tuple(stored), "C", map(axes.index, range(len(axes))))
         payload = bytes(source.read(*payload))
@@ -429,7 +441,11 @@ def _torch_tensor(
         raise EOFError
     # Given a buffer that is not empty, this constructor checks that every element lies inside it.
     values = np.ndarray(shape, dtype, bytes(memoryview(payload)), int(first) * dtype.itemsize, strides)
-    return PickledArray().describe(values.tobytes(), dtype, shape, "C")
+    return PickledArray().describe((-values if is_negated else values).tobytes(), dtype, shape, "C")
+
+
+def _unread_tensor(*_arguments: object) -> PickledArray:
+    return PickledArray().describe(b"", _PickledDtype(""), (0,), "C")
 
 
 _CONSTRUCTORS: dict[str, Callable[..., Any]] = {
@@ -440,10 +456,13 @@ _CONSTRUCTORS: dict[str, Callable[..., Any]] = {
     "numpy.core.numeric._frombuffer": lambda *arguments: PickledArray().describe(*arguments),
     "collections.OrderedDict": dict,
     "torch._utils._rebuild_parameter": lambda tensor, *_rest: tensor,
+    "torch._utils._rebuild_qtensor": _unread_tensor,
+    "torch._utils._rebuild_sparse_tensor": _unread_tensor,
     "_codecs.encode": _latin1_bytes,
     "__builtin__.bytes": lambda: b"",
 }
 _NEEDS_SOURCE: dict[str, Callable[..., Any]] = {
     "torch.storage._load_from_bytes": _torch_storage,
     "torch._utils._rebuild_tensor_v2": _torch_tensor,
+    "torch._utils._rebuild_tensor_v3": _torch_tensor,
 }

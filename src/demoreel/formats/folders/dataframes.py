@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from demoreel.storage import limits
 from demoreel.storage.pickles import Pickled, PickledArray
 
 _ARROW_TEXTS = ("string", "large_string")
@@ -29,6 +30,7 @@ def columns_of(record: dict[Any, Any], pickled: Pickled) -> Any:
         axes, blocks = state["axes"], [(block["values"], block["mgr_locs"]) for block in state["blocks"]]
     else:
         axes, blocks = manager["1"], [(block["0"], block["1"]) for block in manager["0"]]
+    names: list[Any]
     if record["_typ"] == "series":
         names, columns = [0], {0: _rows(blocks[0][0], pickled)[0]}
     else:
@@ -37,31 +39,45 @@ def columns_of(record: dict[Any, Any], pickled: Pickled) -> Any:
             rows = _rows(values, pickled)
             own = pickled.whole(places).tolist() if isinstance(places, PickledArray) else _range(places, len(rows))
             columns |= zip(own, rows, strict=True)
-        names = list(_labels(axes[0]["1"], pickled, len(columns)))
+        levels = [labels for _, labels in _levels(axes[0]["1"], pickled)]
+        names = (
+            list(levels[0])
+            if len(levels) == 1
+            else ["_".join(map(str, own)).strip("_") for own in zip(*levels, strict=True)]
+        )
     if len(set(names)) < len(names):
         raise ValueError("two columns have one name")
     table = {str(name): columns[place] for place, name in enumerate(names)}
     if names == list(range(len(names))) and all(isinstance(one, np.ndarray) for one in table.values()):
         table = {"": np.ma.stack(list(table.values()), axis=1) if len(names) > 1 else table["0"]}
     index = axes[-1]["1"]
-    if "levels" in index:
-        for name, level, codes in zip(index["names"], index["levels"], index["codes"], strict=True):
-            codes = pickled.whole(codes)
-            table.setdefault(str(name), _coded(_labels(level["1"], pickled, int(codes.max()) + 1), codes))
-    elif "data" in index or index["step"] < 0:  # a range that ascends tells nothing
-        labels = _labels(index, pickled, len(next(iter(table.values()))))
-        table.setdefault(str(index.get("name") or "index"), labels)
+    if (index.get("start"), index.get("step"), index.get("name")) != (0, 1, None):  # which tells nothing
+        for name, labels in _levels(index, pickled):
+            table.setdefault(str(name or "index"), labels)
     return table[""] if list(table) == [""] else table
 
 
 def _range(stated: dict[str, Any], count: int) -> range:
-    """Return so many numbers of a slice or a RangeIndex."""
-    start, step = stated.get("0", stated.get("start", 0)), stated.get("2", stated.get("step", 1))
+    """Return so many numbers of a slice."""
+    start, step = stated.get("0", 0), stated.get("2", 1)
     return range(start, start + count * step, step)
 
 
-def _labels(index: dict[str, Any], pickled: Pickled, count: int) -> Any:
-    return _rows(index["data"], pickled)[0] if "data" in index else np.array(_range(index, count))
+def _levels(index: dict[str, Any], pickled: Pickled) -> list[tuple[Any, Any]]:
+    """Return the name and the labels of each level of an index."""
+    if "levels" not in index:
+        return [(index.get("name"), _labels(index, pickled))]
+    levels = zip(index["names"], index["levels"], index["codes"], strict=True)
+    return [(name, _coded(_labels(level["1"], pickled), pickled.whole(codes))) for name, level, codes in levels]
+
+
+def _labels(index: dict[str, Any], pickled: Pickled) -> Any:
+    if "data" in index:
+        return _rows(index["data"], pickled)[0]
+    labels = range(index["start"], index["stop"], index["step"])
+    if len(labels) > limits.MAX_EPISODE_STEPS:
+        raise ValueError(f"its index has {len(labels):,} labels")
+    return np.array(labels)
 
 
 def _coded(labels: Any, codes: np.ndarray) -> list[Any]:
@@ -91,8 +107,9 @@ def _rows(values: Any, pickled: Pickled) -> list[Any]:
         return [None]
     kind, inner = values["state"][:2]
     if isinstance(kind, dict) and "categories" in kind:
-        codes = pickled.whole(inner)
-        return [_coded(_labels(kind["categories"]["1"], pickled, int(codes.max()) + 1), codes)]
+        return [_coded(_labels(kind["categories"]["1"], pickled), pickled.whole(inner))]
+    if isinstance(kind, dict) and str(kind.get("0")).startswith("period"):  # whose numbers mean nothing alone
+        return [None]
     return _rows(inner, pickled)
 
 
