@@ -130,6 +130,17 @@ def test_other_subfolders_are_joined_only_on_request(tmp_path):
     assert ids == ["libero_10/a", "libero_goal/a", "more/deeper/a"]
 
 
+@pytest.mark.parametrize("below", ["", "data"])
+def test_folders_of_splits_are_one_dataset(tmp_path, below):
+    for name in ("train/episode_0.h5", "train/episode_1.h5", "val/episode_0.h5"):
+        hdf5.aloha(tmp_path / below / name)
+    assert [episode.id for episode in dr.open(tmp_path)] == ["train/episode_0", "train/episode_1", "val/episode_0"]
+    assert [episode.id for episode in dr.open(tmp_path, split="val")] == ["val/episode_0"]
+    hdf5.aloha(tmp_path / below / "train/backup/episode_0.h5")
+    with pytest.raises(dr.DataError, match="is not one dataset"):
+        dr.open(tmp_path)
+
+
 def test_a_file_is_known_by_its_signature(tmp_path):
     assert len(dr.open(hdf5.aloha(tmp_path / "recording.bin"))) == 1
 

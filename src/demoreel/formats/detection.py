@@ -45,8 +45,9 @@ def locate(path: Location, wanted: str | None, options: Mapping[str, object] | N
         return path, _FOLDERS
     if len(found) == 1 and is_complete:
         return found[0]
-    if found and is_complete and _are_splits(path, found):
-        return path, found[0][1]
+    for home in dict.fromkeys([path, found[0][0].parent]) if found and is_complete else ():
+        if _are_splits(home, found):
+            return home, found[0][1]
     if not found and path.name in _PART_FOLDERS and (owner := _owner_of(path.parent, wanted)):
         return path.parent, owner
     if wanted is not None and not found:

@@ -35,6 +35,12 @@ def recognizes(path: Location) -> bool:
     return files.recognizes(path)
 
 
+def split_parts(path: Location) -> list[Location]:
+    from demoreel.formats.hdf5 import files
+
+    return files.split_folders(path)
+
+
 def read(path: Location, options: "OpenOptions") -> "Source":
     from demoreel.formats.hdf5.files import files_at
     from demoreel.formats.hdf5.reader import read_arrays

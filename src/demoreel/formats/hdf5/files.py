@@ -11,6 +11,7 @@ import numpy as np
 
 from demoreel.dataset.field import as_text
 from demoreel.errors import UNREADABLE, DamageError, DataError
+from demoreel.formats.conventions import folder_splits
 from demoreel.storage import limits
 from demoreel.storage.file_errors import error_class, naming_os_errors
 from demoreel.storage.files import SourceFile, children
@@ -50,6 +51,13 @@ def files_at(path: Location) -> list[SourceFile]:
         raise DamageError(f"{path} holds no .h5 or .hdf5 file.", "unsupported")
     # A link whose target is gone is listed as an empty file, so that the reader reports it and reads the others.
     return [SourceFile.at(file) if file.exists() else SourceFile(str(file), 0, 0, 0) for file in found]
+
+
+def split_folders(path: Location) -> list[Location]:
+    """List the subfolders such as train and val, if together they give just the files that each gives alone."""
+    folders = [child for child in children(path) if folder_splits([f"{child.name}/"]) and recognizes(child)]
+    own = {file.path for folder in folders for file in files_at(folder)}
+    return folders if folders and own == {file.path for file in files_at(path)} else []
 
 
 def unread_beside(files: list[SourceFile], read: Iterable[SourceFile]) -> list[str]:
