@@ -79,6 +79,10 @@ def test_bridge(tmp_path):
     with warnings.catch_warnings():
         warnings.simplefilter("error", dr.DataWarning)
         assert dr.open(tmp_path)[1]["action"][:].tolist() == rows.tolist()
+    for picture in (home / "images1").iterdir():
+        picture.unlink()
+    report = dr.check(tmp_path)
+    assert (len(report.sound()), "absent-field" in {one.code for one in report.findings}) == (2, True)
     (home / "policy_out.pkl").unlink()
     with pytest.warns(dr.DataWarning, match="policy_out.pkl is missing"):
         dr.open(tmp_path)
@@ -127,6 +131,10 @@ def test_droid_from_several_robots_is_whole_and_converts(tmp_path):
     assert [episode["observation/camera_extrinsics/ext1_left_gripper_offset"][0][0] for episode in data] == [1, 101]
     assert (data[1]["observation/camera_type/ext1"][0], len(dr.check(data).sound())) == (1, 2)
     assert len(dr.open(dr.convert(data, tmp_path / "out", "hdf5"))) == 2
+    (home / "metadata_lab.json").unlink()
+    with pytest.warns(dr.DataWarning, match="lab1.* has no metadata with an entry like"):
+        data = dr.open(tmp_path / "raw")
+    assert (sorted(data.roles.cameras), ids(dr.check(data).sound())) == (["ext1", "wrist"], ids(data)[:1])
 
 
 def write_agibot(root):
@@ -396,6 +404,9 @@ def test_unitree_joins_the_parts_that_the_robot_has(tmp_path):
     assert_sound(data, "Unitree xr_teleoperate", "colors/color_0")
     assert data.roles.action == ("actions/left_arm/qpos", "actions/right_arm/qpos", "actions/right_ee/qpos")
     assert (data.fps, tasks(data), "tactiles" in data.fields) == (25, [TASK] * 2, False)
+    dump(tmp_path / "episode_0002/data.json", about | {"data": []})
+    with pytest.warns(dr.DataWarning, match="episode_0002/data.json has no steps"):
+        assert len(dr.open(tmp_path)) == 2
 
 
 @pytest.mark.parametrize("action", ["control", "actions"])

@@ -1,5 +1,7 @@
 """The kinds of file in a folder that take more than a library call: videos, pandas' pickles, tensors and stacks."""
 
+import os
+
 import av
 import numpy as np
 import pytest
@@ -139,3 +141,56 @@ def test_three_depth_maps_are_not_three_channels(tmp_path):
     depth = np.arange(10 * 3 * 16 * 32, dtype=np.float32).reshape(10, 3, 16, 32)
     np.savez(made(tmp_path / "ep0.npz"), action=actions(0, 10), depth=depth)
     np.testing.assert_array_equal(dr.open(tmp_path)[0]["depth/2"][:].squeeze(), depth[:, 2])
+
+
+@pytest.mark.filterwarnings("error::demoreel.DataWarning")
+@pytest.mark.parametrize("lost", [0, 3])
+def test_the_index_of_a_pickled_table_tells_which_row_was_dropped(tmp_path, lost):
+    pandas = pytest.importorskip("pandas")
+    for e in range(3):
+        times = pandas.date_range("2024-05-01", periods=STEPS, freq="100ms", tz="Asia/Tokyo")
+        table = pandas.DataFrame({"action": list(actions(e, STEPS)), "time": times})
+        film(tmp_path / f"episode_{e}/cam.mp4", frames(e, STEPS))
+        (table.drop(index=lost) if e == 1 else table).to_pickle(tmp_path / f"episode_{e}/log.pkl")
+    data, kept = dr.open(tmp_path), [step for step in range(STEPS) if step != lost]
+    assert steps_shown(data[1]["cam"][:], 1) == (data[1]["action"][:][:, 0] - 100).tolist() == kept
+    assert (data.fps, data[0]["time"][0]) == (10, times[0].value)
+
+
+def test_columns_with_two_levels_keep_their_names(tmp_path):
+    pandas = pytest.importorskip("pandas")
+    names = pandas.MultiIndex.from_product([["state", "action"], ["x", "y"]])
+    table = pandas.DataFrame(actions(1, width=4), columns=names).rename_axis("step")
+    table["day", ""] = pandas.period_range("2024", periods=len(table))
+    table.to_pickle(tmp_path / "episode_0.pkl")
+    [episode] = data = dr.open(tmp_path)
+    assert (episode["action"][2].tolist(), episode["step"][2], "day" in data.fields) == ([102.5, 102.75], 2, False)
+
+
+@pytest.mark.parametrize("suffix", ["pt", "pkl"])
+def test_rare_tensors_have_their_values_or_are_left_out(tmp_path, suffix):
+    torch = pytest.importorskip("torch")
+    action, depth = torch.tensor(actions(1)), np.arange(8 * 32 * 64, dtype=np.uint16).reshape(8, 32, 64) * 4
+    tensors = {"action": action, "state": torch.complex(action, action).conj().imag, "depth": torch.from_numpy(depth)}
+    tensors |= {"sparse": action.to_sparse(), "embedding": action.bfloat16()}
+    path = tmp_path / f"episode_0.{suffix}"
+    torch.save(tensors, path) if suffix == "pt" else dump(path, tensors)
+    [episode] = data = dr.open(tmp_path)
+    assert (set(data.fields), episode["state"][:].tolist()) == (
+        {"action", "state", "depth", "task"},
+        (-action).tolist(),
+    )
+    np.testing.assert_array_equal(episode["depth"][:].squeeze(), depth)
+
+
+def test_no_table_or_file_of_tensors_runs_code(tmp_path):
+    pandas, torch = pytest.importorskip("pandas"), pytest.importorskip("torch")
+
+    class MakesFolder:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "ran"),)
+
+    pandas.DataFrame({"action": list(actions(0)), "hook": MakesFolder()}).to_pickle(table := tmp_path / "a.pkl")
+    torch.save({"action": torch.tensor(actions(0)), "hook": MakesFolder()}, tensors := tmp_path / "b.pt")
+    assert [dr.open(path)[0]["action"][:].tolist() for path in (table, tensors)] == [actions(0).tolist()] * 2
+    assert not (tmp_path / "ran").exists()

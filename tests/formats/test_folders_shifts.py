@@ -396,3 +396,84 @@ def test_a_second_camera_takes_a_neighbour_only_within_the_tolerance(tmp_path, l
     else:
         with pytest.raises(dr.DataError, match=f"no 'wrist' for step {step}"):
             wrist[step]
+
+
+def headerless(root, first, wavy=False, files=("actions.txt",), episodes=3):
+    for e in range(episodes):
+        for t in ALL:
+            picture(root / f"episode_{e}/cam/{t}.png", e, t)
+        for name in files:
+            np.savetxt(root / f"episode_{e}" / name, [(first(t), 100 * e + t * t, wavy * (t % 3)) for t in ALL])
+    return root
+
+
+def uptime(t):
+    return 5000 + t / 10 + t % 2 / 1000
+
+
+@pytest.mark.parametrize("first", [lambda t: t / 10, lambda t: t / 10 + 0.3, uptime, float])
+@pytest.mark.parametrize("proof", [{"wavy": True}, {"files": ("actions.txt", "states.txt")}])
+def test_a_clock_of_floats_without_a_header_is_not_part_of_the_action(tmp_path, first, proof):
+    data = dr.open(headerless(tmp_path, first, **proof))
+    assert data[1]["actions"][:][:, 0].tolist() == [100 + t * t for t in ALL]
+
+
+@pytest.mark.parametrize(
+    ("first", "more"),
+    [(lambda t: t / 10, {}), (lambda t: 33 * t, {"wavy": True}), (lambda t: t / 10, {"wavy": True, "episodes": 1})],
+)
+def test_a_first_column_that_may_be_a_clock_or_a_motion_is_refused(tmp_path, first, more):
+    with pytest.raises(dr.DataError, match=r"actions\.txt has no header, and its first column rises") as raised:
+        dr.open(headerless(tmp_path, first, **more))
+    (tmp_path / "demoreel-layout.toml").write_text(str(raised.value).partition("\n\n")[2])
+    assert dr.open(tmp_path)[0]["actions"][:][:, 0].tolist() == list(map(first, ALL))
+
+
+def test_a_vector_under_a_header_keeps_a_first_number_that_rises(tmp_path):
+    data = dr.open(record(tmp_path, lambda e, t: f'"[{t / 10}, {t % 3}]",1', "action,reward"))
+    assert data[1]["action"][:].tolist() == [[t / 10, t % 3] for t in ALL]
+
+
+@pytest.mark.parametrize("is_numbered", [False, True])
+def test_a_frame_more_is_said_to_be_assumed_the_last_unless_the_steps_are_numbered(tmp_path, is_numbered):
+    header = f"{'step' if is_numbered else 'reward'},{HEADER}"
+    data = dr.open(record(tmp_path, lambda e, t: f"{t},{cells(e, t)}", header, frames=lambda e: range(STEPS + 1)))
+    said = [one.message for one in dr.check(data).findings if "one more row in cam than in 'action'" in one.message]
+    assert len(said) == (not is_numbered)
+
+
+@pytest.mark.parametrize("extra", [0, 1])
+@pytest.mark.parametrize(("first_step", "first_frame"), [(0, 0), (0, 1), (1, 1), (0, 10**6)])
+def test_a_lost_first_row_is_told_by_the_steps_of_other_episodes(tmp_path, first_step, first_frame, extra):
+    def row(e, t):
+        return None if (e, t) == (1, 0) else f"{t + first_step},{cells(e, t)}"
+
+    record(tmp_path, row, f"step,{HEADER}", lambda e, t: t + first_frame, lambda e: range(STEPS + extra))
+    assert shown(dr.open(tmp_path)) == (list(range(1, STEPS + extra)), ALL[1:])
+
+
+ACCIDENTS = {  # of the second episode: the first column, the rows that it has, and the frames after the last action
+    "a time twice": ("time", lambda t: t / 10, [0, 1, 2, 2, *ALL[3:]], 0),
+    "a step twice": ("step", lambda t: t, [0, 1, 2, 2, *ALL[3:]], 1),
+    "no first time": ("time", lambda t: t / 10, ALL[1:], 0),
+    "no last of the steps from 1": ("step", lambda t: t + 1, ALL[:-1], 0),
+}
+
+
+@pytest.mark.parametrize("accident", ACCIDENTS)
+def test_an_episode_whose_rows_could_shift_loses_its_frames(tmp_path, accident):
+    name, first, rows, extra = ACCIDENTS[accident]
+    record(
+        tmp_path, lambda e, t: f"{first(t)},{cells(e, t)}", f"{name},{HEADER}", frames=lambda e: range(STEPS + extra)
+    )
+    lines = [f"{name},{HEADER}", *(f"{first(t)},{cells(1, t)}" for t in rows), ""]
+    (tmp_path / "episode_1/actions.csv").write_text("\n".join(lines))
+    with pytest.warns(dr.DataWarning, match="episode_1.* cannot be lined up"):
+        data = dr.open(tmp_path)
+    assert [episode.id for episode in dr.check(data).sound()] == ["episode_0", "episode_2"]
+
+
+def test_a_frame_that_is_numbered_before_the_first_step_is_said_to_be_left_out(tmp_path):
+    record(tmp_path, lambda e, t: f"{t},{cells(e, t)}" if t else None, f"frame,{HEADER}")
+    assert shown(data := dr.open(tmp_path)) == (ALL[1:], ALL[1:])
+    assert any("first row of cam is left out" in one.message for one in dr.check(data).findings)

@@ -10,6 +10,13 @@ from demoreel.formats.folders.layout import Layout, Stream, as_toml, compiled, f
 from demoreel.formats.folders.series import Recording, Series
 
 
+def proposal_of(found: Listing, stated: dict[str, Any]) -> str:
+    """Show a layout that was worked out, as the end of a message."""
+    home = found.folder / files.LAYOUT_NAMES[0]
+    place = f"save it as {home} or pass its path" if found.folder == found.root else "pass its path"
+    return f" This is the layout that was worked out. Edit it, and {place} as layout=.\n\n{as_toml(stated)}\n"
+
+
 class Findings:
     """The dataset that is being indexed, and what `open` will report as `missing`, `unread` or in its `notes`."""
 
@@ -31,11 +38,7 @@ class Findings:
         return self.layout.stream[series.stream]
 
     def proposal(self) -> str:
-        if not self.is_inferred:
-            return ""
-        home = self.listing.folder / files.LAYOUT_NAMES[0]
-        place = f"save it as {home} or pass its path" if self.listing.folder == self.listing.root else "pass its path"
-        return f" This is the layout that was worked out. Edit it, and {place} as layout=.\n\n{as_toml(self.stated)}\n"
+        return proposal_of(self.listing, self.stated) if self.is_inferred else ""
 
     def refuse(self, finding: str) -> DamageError:
         faults = [*self.missing, *(one for own in self.gatherer.recordings.values() for one in own.faults.values())]
@@ -63,6 +66,8 @@ class Findings:
         values = usual.values | {
             name: own for name, own in recording.values.items() if f"{{{name}" in self.layout.episode
         }
-        path = str(self.listing.folder / filled(stream.files, values))
+        path = str(self.listing.folder / (name := filled(stream.files, values)))
+        if self.listing.find(name) in self.gatherer.used:
+            return Problem(f"{path} has no steps of {key!r}.", "missing-field", file=path)
         code = "missing-field" if stream.optional or usual.has_file_per_row else "missing-file"
         return Problem(f"{path} is missing, and other episodes have such a file.", code, file=path)

@@ -42,6 +42,7 @@ class Gatherer:
         self._episode_names = placeholders(layout.episode)
         self._shared: dict[tuple[str, ...], dict[tuple[str, ...], dict[str, Any]]] = defaultdict(dict)
         self._owners: dict[str, str] = {}  # the pattern of the files that give each key
+        self._stated: dict[str, bool] = {}  # whether any episode has an entry for each pattern of a `lookup`
 
     def gather(self) -> None:
         streams = list(enumerate(self.layout.stream))
@@ -122,8 +123,8 @@ class Gatherer:
         if part.fault:
             recording.faults[number] = part.fault
             return
-        values = part.values | self._looked_up(stream, part.values, recording)
         try:
+            values = part.values | self._looked_up(stream, part.values, recording)
             for name, series in chosen_series(self._maker, stream, part, values, recording).items():
                 series.stream = number
                 self._keep(recording, stream, name, series)
@@ -162,10 +163,25 @@ class Gatherer:
         """Name a stream's files after the entries of the metadata that hold a part of their names."""
         found: Values = {}
         for name, pattern in stream.lookup.items():
-            entries = (key for key, own in self._meta_of(recording).items() if str(own) == values[name])
-            match = next(filter(None, map(compiled(pattern).fullmatch, entries)), None)
+            entries = self._entries_like(pattern, recording)
+            if not entries and self._is_stated(pattern):  # its own number would make a key that all others lack
+                text = (
+                    f"{recording.id} in {self.listing.folder} has no metadata with an entry like {pattern!r}, as other "
+                    "episodes do, so what that would name is not read. Finish the download or copy."
+                )
+                raise DamageError(text, "missing-file", episode=recording.id)
+            match = next((match for match, own in entries if str(own) == values[name]), None)
             found |= match.groupdict() if match else dict.fromkeys(placeholders(pattern), values[name])
         return found
+
+    def _entries_like(self, pattern: str, recording: Recording) -> list[tuple[re.Match[str], Any]]:
+        matches = compiled(pattern).fullmatch
+        return [(match, own) for key, own in self._meta_of(recording).items() if (match := matches(key))]
+
+    def _is_stated(self, pattern: str) -> bool:
+        if pattern not in self._stated:
+            self._stated[pattern] = any(self._entries_like(pattern, one) for one in self.recordings.values())
+        return self._stated[pattern]
 
     def _meta_of(self, recording: Recording) -> dict[str, Any]:
         """Return an episode's metadata, over that of the files which it shares with others."""

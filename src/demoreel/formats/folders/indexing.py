@@ -10,14 +10,14 @@ from demoreel.dataset.column import starts_of
 from demoreel.dataset.guesses import Hint
 from demoreel.errors import Problem
 from demoreel.formats.folders.files import Listing
-from demoreel.formats.folders.findings import Findings
+from demoreel.formats.folders.findings import Findings, proposal_of
 from demoreel.formats.folders.gathering import Gatherer
-from demoreel.formats.folders.headers import settled_headers
+from demoreel.formats.folders.headers import settled_headers, take_out_clocks
 from demoreel.formats.folders.inference import infer
 from demoreel.formats.folders.layout import Layout
 from demoreel.formats.folders.lending import path_words
 from demoreel.formats.folders.lining_up import add_spans, add_times, line_up, trim
-from demoreel.formats.folders.mending import distrust_open_ends, sort_by_time, take_out_clocks
+from demoreel.formats.folders.mending import distrust_open_ends, sort_by_time
 from demoreel.formats.folders.metadata import plain_meta, rate_of, splits_of, task_of
 from demoreel.formats.folders.reporting import report
 from demoreel.formats.folders.series import Series, series_by_key
@@ -39,10 +39,11 @@ def build_index(listing: Listing, known: dict[str, Any] | None, hdf5: Index | No
         streams = [one | {"numbered_header": headers[n]} if n in headers else one for n, one in enumerate(streams)]
         (gatherer := Gatherer(Layout.parse(stated | {"stream": streams}), listing, hdf5, faults)).gather()
     stated = stated | {"stream": [one for number, one in enumerate(streams) if number not in gatherer.idle]}
+    notes = take_out_clocks(gatherer, proposal_of(listing, stated) if is_inferred else "")
     findings = Findings(gatherer, stated, is_inferred)
+    findings.notes += notes
     arrays: dict[str, np.ndarray] = {}
     recordings = sorted(findings.gatherer.recordings.values(), key=lambda one: natural_key(one.id))
-    take_out_clocks(findings, recordings)
     recordings = [part for whole in recordings for part in cut_apart(findings, whole)]
     for recording in recordings:
         sort_by_time(findings, recording)

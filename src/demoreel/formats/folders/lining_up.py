@@ -35,6 +35,9 @@ def line_up(findings: Findings, key: str, episodes: list[Episode]) -> bool:
     having = [(one, one.recording.series[key]) for one in episodes if key in one.recording.series]
     if not having:
         return False
+    if key == "index" and len(having) < len(episodes):  # pandas saves none for a table that has all its rows
+        findings.unread[key] = "only some episodes have it"
+        return False
     usual, origin = having[0][1], usual_origin([series for _, series in having])
     allowed = findings.stream(usual).extra_rows or USUAL_EXTRA_ROWS
     extras = Counter(len(series) - len(one) for one, series in having if is_gapless(series, origin))
@@ -127,7 +130,7 @@ def _lined(
     elif "unknown" in (series.order, clock.order):
         path = findings.path(series if series.order == "unknown" else clock)
         raise Misfit(f"could shift, as {path} is out of order. Sort it and number it anew, or add a column 'step'")
-    elif "repeats" in (series.order, clock.order) and len(series) != len(clock):
+    elif _may_shift_by_repeat(series, clock, extra):
         raise Misfit(
             f"could shift, as {findings.path(series if series.order == 'repeats' else clock)} has a step twice"
         )
@@ -139,6 +142,13 @@ def _lined(
                 "has a row more, and no times or numbers that tell which. If it is the last, give the layout's stream "
                 "extra_rows = [0, 1]"
             )
+        if (
+            skips_first_row(episode, series, rows)
+            and not extra
+            and findings.is_inferred
+            and len(findings.gatherer.recordings) > 1
+        ):
+            raise Misfit("has a row more than in other episodes, and its numbers start before those of the steps")
         if not findings.stream(clock).by and _contradicts_numbers(series, episode, rows):
             raise Misfit("has only some of the steps' numbers, so its order and its numbers disagree")
     status = np.where(rows < 0, DAMAGED, PRESENT if series.status is None else series.status[rows])
@@ -191,6 +201,10 @@ def _by_row(
 ) -> np.ndarray:
     """Return each step's row, and any row after the last step. A step with no row has -1."""
     steps, numbers, own = len(episode), episode.numbers, series.numbers
+    if episode.lost_first and numbers is not None and is_gapless(series, origin):
+        first = numbers.item(0) - episode.lost_first
+        if len(series) == numbers[-1] - first + 1 + usual_extra and (own is None or own[0] >= first):
+            return np.append(numbers - first, np.arange(len(series) - usual_extra, len(series))[:1])
     clock_skips = numbers is not None and is_dense(numbers) and numbers[-1] - numbers[0] >= steps
     if own is not None and numbers is not None:
         rows = rows_at(own, numbers)
@@ -225,12 +239,31 @@ def _by_row(
     return np.arange(steps + min(extra, 1))
 
 
-def _lacks_no_step(episode: Episode) -> bool:
-    """Whether the steps' own numbers or times show that none was lost. An index of pandas is counted anew."""
+def counts_all_steps(episode: Episode) -> bool | None:
+    """Whether the steps' own numbers show that none was lost, or None without any. pandas counts its index anew."""
     numbers, clock = episode.numbers, episode.clock
+    if episode.lost_first:
+        return False
     if numbers is not None and (clock.order == "by step" or clock.has_file_per_row) and numbers[0] <= 1:
         return bool(counted_from(numbers, None)[-1] + 1 == len(numbers))
-    return is_steady(episode.times)
+    return None
+
+
+def skips_first_row(episode: Episode, series: Series, rows: np.ndarray) -> bool:
+    """Whether the numbers put a series' one extra row before the first step, and not after the last."""
+    return bool(rows[0] == 1 and len(series) == len(episode) + 1 and not episode.lost_first)
+
+
+def _lacks_no_step(episode: Episode) -> bool:
+    return is_steady(episode.times) if (is_whole := counts_all_steps(episode)) is None else is_whole
+
+
+def _may_shift_by_repeat(series: Series, clock: Series, extra: int) -> bool:
+    """Whether a row that was written twice may be why two series differ in length otherwise than they usually do."""
+    if "repeats" in (series.order, clock.order):
+        return len(series) != len(clock) or bool(extra)
+    is_short = len(series) < len(clock) + extra and is_gapless(series, None)
+    return is_short and clock.times is not None and not np.diff(clock.times).all()
 
 
 def _contradicts_numbers(series: Series, episode: Episode, rows: np.ndarray) -> bool:

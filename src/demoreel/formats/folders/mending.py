@@ -1,39 +1,13 @@
-"""Mend what saving did to a table: a clock without a name, rows out of order, and a last row that was cut."""
-
-from dataclasses import replace
+"""Mend what saving did to a table: rows out of order, and a last row that was cut."""
 
 import numpy as np
 
 from demoreel.errors import Problem
-from demoreel.formats.alignment import even_rate
 from demoreel.formats.folders import tables
 from demoreel.formats.folders.files import Listing
 from demoreel.formats.folders.findings import Findings
-from demoreel.formats.folders.series import Recording, Series, series_by_key
-from demoreel.formats.folders.times import as_nanoseconds, order_of
-
-
-def take_out_clocks(findings: Findings, recordings: list[Recording]) -> None:
-    """In tables without a header, take a first column for times if it counts seconds from 0 in every episode."""
-    for key, own in series_by_key(recordings).items() if not findings.layout.facts else ():
-        is_bare = all(findings.gatherer.tops.get(findings.stream(one).files) and one.field.names is None for one in own)
-        if is_bare and len(own) > 1 and all(map(_starts_with_seconds, own)):
-            for one in own:
-                one.times, values = as_nanoseconds(one.data[:, 0], "s"), one.data[:, 1:]
-                one.field, one.data = replace(one.field, shape=values.shape[1:]), values
-            findings.notes.append(Problem(f"The first column of {key!r} is taken for the time in seconds."))
-
-
-def _starts_with_seconds(series: Series) -> bool:
-    """Whether the first column rises evenly from 0, as no command or reading does while the others go up and down."""
-    data = series.data
-    if series.holder != "values" or series.times is not None or data.dtype.kind != "f" or data.ndim != 2:
-        return False
-    gaps, others = np.diff(data[:, 0]), np.diff(data[:, 1:], axis=0)
-    is_even = len(gaps) > 3 and (gaps > 0).all() and even_rate(gaps) is not None and np.median(gaps) < 1
-    return bool(
-        is_even and 0 <= data[0, 0] <= 2 * np.median(gaps) and ((others > 0).any(0) & (others < 0).any(0)).any()
-    )
+from demoreel.formats.folders.series import Recording, Series
+from demoreel.formats.folders.times import order_of
 
 
 def sort_by_time(findings: Findings, recording: Recording) -> None:

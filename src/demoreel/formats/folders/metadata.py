@@ -14,6 +14,7 @@ from demoreel.formats.conventions import FPS_NAMES, TASK_NAMES, folder_splits, p
 from demoreel.formats.folders.contents import Stored
 from demoreel.formats.folders.findings import Findings
 from demoreel.formats.folders.layout import Spans
+from demoreel.formats.folders.numbering import is_dense
 from demoreel.formats.folders.series import Episode, Lined, Recording
 
 MOST_META_VALUES = 4096
@@ -45,7 +46,7 @@ def rate_of(findings: Findings, episodes: list[Episode]) -> float | None:
         next(filter(None, (positive(_plain(meta.get(key))) for key in own)), None)
         for meta, own in zip(metas, keys, strict=True)
     }
-    gaps = [np.diff(times[one.kept]) for one in episodes if (times := _step_times(one)) is not None]
+    gaps = [_gaps(times[one.kept], one) for one in episodes if (times := _step_times(one)) is not None]
     measured = alignment.even_rate(np.concatenate(gaps)) if len(gaps) == len(episodes) else None
     if len(rates := sorted(filter(None, stated))) > 1:
         findings.notes.append(
@@ -53,6 +54,14 @@ def rate_of(findings: Findings, episodes: list[Episode]) -> float | None:
         )
         return None
     return rates[0] if rates and abs((measured or rates[0]) / rates[0] - 1) < _NEAR_RATE else measured
+
+
+def _gaps(times: np.ndarray, episode: Episode) -> np.ndarray:
+    """Return the times between steps. A lost row says nothing of the rate, so that gap is left out."""
+    gaps = np.diff(times)
+    if episode.numbers is None or not is_dense(episode.numbers):
+        return gaps
+    return gaps[np.diff(episode.numbers[episode.kept]) == 1]
 
 
 def _other_rates(meta: dict[str, Any]) -> list[str]:

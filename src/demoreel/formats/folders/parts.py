@@ -80,7 +80,7 @@ class PartReader:
         if fault:
             return Part(values, {}, {}, fault)
         series = joined(pieces)
-        for name in [name for name, one in series.items() if one is None]:
+        for name in [name for name, one in series.items() if one is None and name != "index"]:
             key = joined_key(filled(stream.key, values), name)
             text = f"{key!r} is left out. The pieces of {path(values)} differ in it, or have a gap in their numbers."
             self.problems.append(Problem(text, "unread-field", file=path(parts[0].values), field=key))

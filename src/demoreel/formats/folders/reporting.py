@@ -11,12 +11,13 @@ from demoreel.formats.folders import files
 from demoreel.formats.folders.files import suffix_of
 from demoreel.formats.folders.findings import Findings
 from demoreel.formats.folders.layout import compiled, filled
+from demoreel.formats.folders.lining_up import counts_all_steps, skips_first_row
 from demoreel.formats.folders.series import Episode, Lined
 from demoreel.formats.folders.times import LOST_ROW_GAPS
 
 
 def report(findings: Findings, episodes: list[Episode], clock: str, keys: list[str]) -> None:
-    """Note what was findings, and name the files that are not read."""
+    """Note how the streams were lined up, and name the files that are not read."""
     layout, streams = findings.layout, defaultdict(list)
     for key in keys:
         own = [lined for one in episodes if isinstance(lined := one.lined[key], Lined)]
@@ -28,6 +29,19 @@ def report(findings: Findings, episodes: list[Episode], clock: str, keys: list[s
     gives = [f"{pattern} gives {listing(own, 8)}, {way}" for (pattern, way), own in streams.items()]
     if findings.is_inferred:
         text = f"The layout was worked out. Each row of {clock!r} is a step. {listing(gives, 12, '; ')}."
+        findings.notes.append(Problem(text))
+    if assumed := [key for key in keys if any(_has_assumed_last_row(findings, one, key) for one in episodes)]:
+        text = (
+            f"There is one more row in {listing(assumed)} than in {clock!r}. It is taken for an observation after the "
+            "last step. If the recorder lost or skipped a step before that, the later ones are each beside the wrong "
+            "row. A column 'step' would show that."
+        )
+        findings.notes.append(Problem(text))
+    if early := [key for key in keys if any(_has_row_before_start(one, key) for one in episodes)]:
+        text = (
+            f"The first row of {listing(early)} is left out, as its number is below that of the first step. If the "
+            "first action was taken on that row, number the steps from it."
+        )
         findings.notes.append(Problem(text))
     if trimmed := sum(len(one) - (one.kept.stop - one.kept.start) for one in episodes):
         findings.notes.append(
@@ -50,6 +64,19 @@ def report(findings: Findings, episodes: list[Episode], clock: str, keys: list[s
         findings.notes.append(Problem(text.strip()))
     if findings.wants_layout and findings.is_inferred:
         findings.missing.insert(0, Problem(f"Some streams are left out.{findings.proposal()}", parts=[]))
+
+
+def _has_assumed_last_row(findings: Findings, episode: Episode, key: str) -> bool:
+    """Whether a row more is taken for the last, although neither a layout nor the steps say so."""
+    lined = episode.lined[key]
+    if findings.layout.name or isinstance(lined, Problem) or len(lined.rows) <= len(episode):
+        return False
+    return not findings.stream(lined.series).extra_rows and not counts_all_steps(episode)
+
+
+def _has_row_before_start(episode: Episode, key: str) -> bool:
+    lined = episode.lined[key]
+    return isinstance(lined, Lined) and lined.by == "row" and skips_first_row(episode, lined.series, lined.rows)
 
 
 def _name_unused_files(findings: Findings) -> None:

@@ -97,6 +97,7 @@ class Episode:
     numbers: np.ndarray | None
     times: np.ndarray | None
     lined: dict[str, Lined | Problem] = field(default_factory=dict)
+    lost_first: int = 0  # how many rows its table lacks at the start, going by the numbers in other episodes
     kept: slice = field(default_factory=lambda: slice(0, 0))
 
     def __len__(self) -> int:

@@ -16,7 +16,7 @@ from demoreel.formats.folders.lending import lend_to_arrays, lend_to_frames
 from demoreel.formats.folders.metadata import IN_META, MOST_META_VALUES, span_bounds
 from demoreel.formats.folders.numbering import counted_from, is_dense, rows_at, usual_origin
 from demoreel.formats.folders.series import USUAL_EXTRA_ROWS, Episode, Recording, Series
-from demoreel.formats.folders.times import has_pause, slips
+from demoreel.formats.folders.times import has_pause, is_steady, slips
 from demoreel.storage import limits
 
 
@@ -134,12 +134,25 @@ def episodes_of(findings: Findings, recordings: list[Recording], key: str, clock
                 numbers = numbers[0] + (np.arange(count) - places[0]) * stride
         times = None if clock.times is None else clock.times[np.maximum.accumulate(rows).clip(0)]
         episodes.append(Episode(recording, clock, rows, numbers, times))
+    _count_lost_first_rows([one for one in episodes if not one.clock.has_file_per_row])
     streams = {series.stream for one in episodes for series in one.recording.series.values()}
     others = [one for one in recordings if any(_is_foreign(series, streams) for series in one.series.values())]
     if findings.is_inferred and others:
         finding = f"is not one dataset: {others[0].id} has other kinds of file than {episodes[0].recording.id}."
         raise findings.refuse(f"{finding} Open each alone.")
     return episodes
+
+
+def _count_lost_first_rows(episodes: list[Episode]) -> None:
+    """Find the tables that begin late, where most count their steps from 0 or 1, or their time from 0."""
+    first_step = median_low([0 if one.numbers is None else one.numbers.item(0) for one in episodes] or [0])
+    first_time = median_low([one.times.item(0) for one in episodes if one.times is not None] or [0])
+    for one in episodes:
+        if one.numbers is not None and first_step <= 1 and is_dense(one.numbers):
+            one.lost_first = max(0, one.numbers.item(0) - first_step)
+        elif one.numbers is None and one.times is not None and is_steady(one.times):
+            gap = np.median(np.diff(one.times))
+            one.lost_first = max(0, round((one.times[0] - first_time) / gap)) if first_time <= 2 * gap else 0
 
 
 def _without_steps(findings: Findings, recording: Recording, key: str, usual: Series) -> Iterator[Problem]:

@@ -2,12 +2,15 @@
 
 from collections import Counter
 from dataclasses import replace
+from fnmatch import fnmatchcase
 from typing import Any
 
 import numpy as np
 
 from demoreel.dataset.column import starts_of
+from demoreel.dataset.description import Description
 from demoreel.dataset.field import Field, order_by_name
+from demoreel.dataset.guesses import may_be_action
 from demoreel.errors import Problem, counted
 from demoreel.formats.alignment import DAMAGED, EMPTY, PRESENT, STALE
 from demoreel.formats.folders.findings import Findings
@@ -25,8 +28,11 @@ def store_field(findings: Findings, key: str, episodes: list[Episode], arrays: d
     for number, episode in enumerate(episodes):
         kept, lined = episode.kept, episode.lined[key]
         if isinstance(lined, Problem):
+            if lined.code != "missing-field" or not findings.stream(usual).optional:
+                findings.missing.append(lined)
+            elif not _is_action_or_state(findings, key):
+                lined = lined.replace(code="absent-field")
             gaps.append((number, 0, lined))
-            findings.missing += [lined] * (lined.code != "missing-field" or not findings.stream(usual).optional)
             data = np.repeat(np.full_like(blank, "") if own.kind == "text" else blank, kept.stop - kept.start, 0)
             status = np.full(len(data), DAMAGED)
         else:
@@ -79,6 +85,12 @@ def store_field(findings: Findings, key: str, episodes: list[Episode], arrays: d
         "decode": stream.decode if usual.field.is_picture else "",
         "using": [filled(pattern, usual.values) for pattern in stream.using],
     }
+
+
+def _is_action_or_state(findings: Findings, key: str) -> bool:
+    roles = Description.parse(findings.layout.facts)
+    patterns = [*(roles.action or ()), *(roles.state or ())]
+    return any(fnmatchcase(key, pattern) for pattern in patterns) or (roles.action is None and may_be_action(key))
 
 
 def _keep(arrays: dict[str, np.ndarray], array: np.ndarray, key: str | None = None) -> str:

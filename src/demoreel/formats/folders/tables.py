@@ -25,7 +25,7 @@ _NO_VALUE = pa.array(["", "na", "n/a", "#n/a", "null", "none", "-", "<na>"])
 _NUMBER = r"^[-+]?(([0-9]+[.,]?[0-9]*|[.,][0-9]+)([eE][-+]?[0-9]+)?|(?i:nan|inf|infinity))$"
 _THOUSANDS = r"^[-+]?[1-9][0-9]{0,2}(MARK[0-9]{3})+$"
 UNIX_SECONDS = (1e9, 4e9)  # the years 2001 to 2096, which no other unit can be taken for
-_LEAST_COUNTED = 5  # fewer rows may count up by chance
+LEAST_COUNTED = 5  # fewer rows may count up by chance
 _QUOTED_ARRAY = re.compile(r'"(?:array\(|tensor\()?\[[^"]*"')
 _WRAPPERS = re.compile(r"np\.\w+|array|tensor|,\s*(?:dtype|device)=[^,)]*")
 _MARKED = re.compile(r"[-+]?[1-9][0-9]{0,2}([.,\s][0-9]{3})+([.,][0-9]+)?")
@@ -126,12 +126,12 @@ def _unnamed(columns: dict[str, Any]) -> Any:
     if not values or any(one.dtype == object for one in values) or _would_round(values):
         return columns
     array = np.ma.stack(values, axis=1) if len(values) > 1 else values[0]
-    return {"": array, apart: first} if apart and len(first) >= _LEAST_COUNTED and first.dtype != object else array
+    return {"": array, apart: first} if apart and len(first) >= LEAST_COUNTED and first.dtype != object else array
 
 
 def _kind_of_first(column: np.ndarray, others: list[np.ndarray]) -> str:
     """Return "timestamp" for Unix times, "index" for whole numbers that count rows of floats, and otherwise ""."""
-    if not others or len(column) < _LEAST_COUNTED or column.dtype.kind not in "if" or np.ma.is_masked(column):
+    if not others or len(column) < LEAST_COUNTED or column.dtype.kind not in "if" or np.ma.is_masked(column):
         return ""
     low, high = UNIX_SECONDS
     gaps = np.diff(column := np.sort(column))
