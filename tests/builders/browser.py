@@ -1,8 +1,8 @@
 """Pages in headless Chromium, for which no test can wait for ever.
 
 Many of Playwright's calls, such as `new_page`, `evaluate` and `close`, have no timeout, and pytest-timeout interrupts
-only the first that hangs in a test. All end, with an error, when the browser dies. So each page has a browser of its
-own, which a timer kills.
+only the first that hangs in a test. All end, with an error, when the browser dies. So a timer kills the browser
+when one test has had it for too long.
 """
 
 import os
@@ -16,7 +16,7 @@ from pathlib import Path
 
 import pytest
 
-from builders.viewer import PATIENCE
+from builders.viewer import PATIENCE, until
 
 playwright = pytest.importorskip("playwright.sync_api", reason="The browser tests need: pip install playwright")
 expect = playwright.expect
@@ -36,27 +36,27 @@ class Chromium:
         self._program = program or next(filter(None, map(shutil.which, _NAMES)), None)
         self._seconds_to_start, self._seconds_to_end = seconds_to_start, seconds_to_end
         self._has_worked = self._has_hung = False
+        self._browser = self._launcher = None
         self._absence = None if self._program and os.name == "posix" else "The browser tests need chromium on the PATH."
 
     @contextmanager
-    def page(self):
+    def started(self):
         """Skips the test if this browser has never shown a page. A wait in vain is not repeated by later tests."""
         if self._absence:
             pytest.skip(self._absence)
-        if self._has_hung:
-            pytest.fail("Chromium had to be killed in an earlier test.")
+        self._require_no_hang()
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder, ExitStack() as stack:
-            launcher = Path(folder, "launch")  # tells the process number, which Playwright keeps to itself
+            self._launcher = launcher = Path(folder, "launch")  # tells the process number, as Playwright does not
             launcher.write_text(f'#!/bin/sh\necho $$ > "$0.pid"\nexec {shlex.quote(str(self._program))} "$@"\n')
             launcher.chmod(0o700)
             try:
-                driver = stack.enter_context(playwright.sync_playwright())
+                driver = stack.enter_context(playwright.sync_playwright()).chromium
                 stack.callback(_kill, launcher)  # a browser that is asked to close may not
-                with self._killed_after(self._seconds_to_start, launcher):
+                with self._killed_after(self._seconds_to_start):
                     environment = {**os.environ, "TMPDIR": folder}  # for what a killed browser leaves behind
-                    browser = driver.chromium.launch(executable_path=launcher, args=_FLAGS, env=environment, timeout=0)
-                    page = browser.new_page(viewport={"width": 1280, "height": 720})
-                    page.evaluate("new Promise(requestAnimationFrame)")
+                    self._browser = driver.launch(executable_path=launcher, args=_FLAGS, env=environment, timeout=0)
+                    if not self._has_worked:
+                        self._browser.new_page().evaluate("new Promise(requestAnimationFrame)")
             except playwright.Error as error:
                 if self._has_worked:
                     raise
@@ -64,17 +64,34 @@ class Chromium:
                 self._absence = f"The browser tests need a Chromium that works. {self._program} showed no page {cause}."
                 pytest.skip(self._absence)
             self._has_worked = True
-            page.set_default_timeout(1000 * PATIENCE)
-            with self._killed_after(self._seconds_to_end, launcher):
-                yield page
+            yield self
 
     @contextmanager
-    def _killed_after(self, seconds, launcher):
+    def page(self):
+        """Make a page that shares no storage, cookie or channel with any other."""
+        self._require_no_hang()
+        with self._killed_after(self._seconds_to_end):
+            context = self._browser.new_context(viewport={"width": 1280, "height": 720})
+            context.set_default_timeout(1000 * PATIENCE)
+            try:
+                yield context.new_page()
+            finally:
+                with suppress(playwright.Error):  # the browser has been killed
+                    for page in context.pages:  # or a route's error would be raised in the next test
+                        page.unroute_all(behavior="ignoreErrors")
+                    context.close()
+
+    def _require_no_hang(self):
+        if self._has_hung:
+            pytest.fail("Chromium had to be killed in an earlier test.")
+
+    @contextmanager
+    def _killed_after(self, seconds):
         def watch():
             wait = seconds
             while not is_over.wait(wait):
                 self._has_hung, wait = True, 1  # again and again, for it may not even have been started
-                _kill(launcher)
+                _kill(self._launcher)
 
         is_over = threading.Event()
         threading.Thread(target=watch, daemon=True).start()
@@ -82,6 +99,54 @@ class Chromium:
             yield
         finally:
             is_over.set()
+
+
+def open_page(page, address):
+    page.goto(address)
+    wait_until_whole(page)
+
+
+def wait_until_whole(page, main="main"):
+    """Wait for the check, the ranking and every panel. Each moves what is below it, perhaps in mid-click."""
+    expect(page.locator(main)).to_be_visible()
+    expect(page.locator("[aria-busy=true]")).to_have_count(0)
+    page.evaluate("new Promise(drawn => requestAnimationFrame(() => requestAnimationFrame(drawn)))")
+
+
+def expect_step(page, step):
+    expect(page.locator(".cameras")).to_have_attribute("data-step", str(step))
+
+
+def resize(page, width, height):
+    page.set_viewport_size({"width": width, "height": height})
+    until(lambda: page.evaluate("innerWidth") == width)
+
+
+def press(page, *keys):
+    for key in keys:
+        page.keyboard.press(key)
+
+
+class HeldAnswer:
+    """The server does what the next such request asks, but the page does not hear of it before `release`."""
+
+    def __init__(self, page, address, method="GET"):
+        self._page, self._method, self._held, self._is_holding = page, method, [], True
+        page.route(address, self._hold)
+
+    def _hold(self, route):
+        if not self._is_holding or route.request.method != self._method:
+            return route.fallback()
+        self._is_holding = False
+        return self._held.append((route, route.fetch(timeout=0)))
+
+    def wait(self):
+        until(lambda: self._page.wait_for_timeout(20) or self._held)
+
+    def release(self):
+        self.wait()
+        route, response = self._held.pop()
+        route.fulfill(response=response)
 
 
 def _kill(launcher):

@@ -48,6 +48,13 @@ def saved_marks(file):
     return {name: {key: value for key, value in mark.items() if key != "content"} for name, mark in stored.items()}
 
 
+def write_marks(file, entries):
+    """As a script would. The viewer must never find half a file."""
+    draft = file.with_suffix(".draft")
+    draft.write_text(json.dumps({"format": "demoreel-marks", "version": 3, "episodes": entries}))
+    draft.replace(file)
+
+
 def parts_of(response):
     """The header and the parts of a binary answer."""
     assert response.status_code == 200, response.text

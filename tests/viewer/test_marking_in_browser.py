@@ -1,14 +1,13 @@
 """Marks and labels in headless Chromium, also while the server's answers are held back."""
 
-import json
 import re
 
 import pytest
 
 import demoreel as dr
 from builders import episodes
-from builders.browser import LAST_RESORT, expect
-from builders.viewer import running, saved_marks, until
+from builders.browser import LAST_RESORT, expect, open_page, press, wait_until_whole
+from builders.viewer import running, saved_marks, write_marks
 
 pytestmark = LAST_RESORT
 MARKUP = "<img src=x onerror=alert(1)><b>kind"
@@ -30,43 +29,8 @@ def viewer(served):
 
 @pytest.fixture
 def file(served):
-    write_marks(served[1])
+    write_marks(served[1], {})
     return served[1]
-
-
-def write_marks(file, **marks):
-    """As a script would. The viewer must never find half a file."""
-    entries = {name: {"length": 30 + int(name[-1]), **mark} for name, mark in marks.items()}
-    draft = file.with_suffix(".draft")
-    draft.write_text(json.dumps({"format": "demoreel-marks", "version": 3, "episodes": entries}))
-    draft.replace(file)
-
-
-class HeldAnswer:
-    """The server does what the next such request asks, but the page does not hear of it before `release`."""
-
-    def __init__(self, page, address, method="GET"):
-        self._page, self._method, self._held, self._is_holding = page, method, [], True
-        page.route(address, self._hold)
-
-    def _hold(self, route):
-        if not self._is_holding or route.request.method != self._method:
-            return route.fallback()
-        self._is_holding = False
-        return self._held.append((route, route.fetch(timeout=0)))
-
-    def wait(self):
-        until(lambda: self._page.wait_for_timeout(20) or self._held)
-
-    def release(self):
-        self.wait()
-        route, response = self._held.pop()
-        route.fulfill(response=response)
-
-
-def press(page, *keys):
-    for key in keys:
-        page.keyboard.press(key)
 
 
 def settled(page, file):
@@ -81,13 +45,13 @@ def button(page, name):
     return page.get_by_role("button", name=name, exact=True)
 
 
-def test_a_lit_trim_goes_out_when_clicked_and_clear_can_be_undone(page, viewer, file):
+def test_a_lit_trim_goes_out_when_clicked_and_clear_can_be_undone(page, hold, viewer, file):
     marked = {"demo_0": {"verdict": "keep", "start": 4, "stop": 20}}
-    write_marks(file, **marked)
-    page.goto(viewer.at("/episode?id=demo_0"))
+    write_marks(file, {"demo_0": {"length": 30, **marked["demo_0"]}})
+    open_page(page, viewer.at("/episode?id=demo_0"))
     button(page, "End here").click()
     assert settled(page, file) == {"demo_0": {"verdict": "keep", "start": 4}}
-    saving = HeldAnswer(page, MARK, "PUT")
+    saving = hold(MARK, "PUT")
     button(page, "Clear").click()
     saving.wait()
     assert saved_marks(file) == {}
@@ -101,14 +65,14 @@ def test_a_lit_trim_goes_out_when_clicked_and_clear_can_be_undone(page, viewer, 
     assert settled(page, file) == marked
 
 
-def test_keys_reach_their_own_episodes_however_late_the_answers_come(page, viewer, file):
-    opening, saving = HeldAnswer(page, EPISODE), HeldAnswer(page, MARK, "PUT")
+def test_keys_reach_their_own_episodes_however_late_the_answers_come(page, hold, viewer, file):
+    opening, saving = hold(EPISODE), hold(MARK, "PUT")
     page.goto(viewer.at("/episode?id=demo_0&step=2"))
     opening.wait()
     press(page, "d", "i", "ArrowRight")
     opening.release()
     saving.wait()
-    moving = HeldAnswer(page, EPISODE)
+    moving = hold(EPISODE)
     press(page, "o", "n", "Shift+ArrowRight", "k", "l")
     saving.release()
     moving.wait()
@@ -127,17 +91,17 @@ def test_keys_reach_their_own_episodes_however_late_the_answers_come(page, viewe
     expect(page).to_have_url(re.compile("id=demo_1"))  # where the undo is seen
 
 
-def test_a_change_from_another_tab_is_shown_and_never_erased_unseen(page, viewer, file):
-    refreshing = HeldAnswer(page, MARK)
-    page.goto(viewer.at("/episode?id=demo_0"))
-    expect(button(page, "Drop")).to_be_visible()
+def test_a_change_from_another_tab_is_shown_and_never_erased_unseen(page, hold, viewer, file):
+    refreshing = hold(MARK)
+    open_page(page, viewer.at("/episode?id=demo_0"))
     with page.expect_popup() as opened:
         page.evaluate("open(location.href)")
     other = opened.value
+    wait_until_whole(other)
     button(other, "Drop").click()
     assert settled(other, file) == {"demo_0": {"verdict": "drop"}}
     refreshing.wait()
-    saving = HeldAnswer(page, MARK, "PUT")
+    saving = hold(MARK, "PUT")
     press(page, "k", "x", "z")
     saving.release()
     assert settled(page, file) == {"demo_0": {"verdict": "drop"}}
@@ -148,7 +112,7 @@ def test_a_change_from_another_tab_is_shown_and_never_erased_unseen(page, viewer
     assert settled(page, file) == {"demo_0": {"verdict": "keep"}}
     expect(page.get_by_role("alert")).to_have_count(0)
     expect(button(other, "Keep")).to_have_attribute("aria-pressed", "true")
-    again = HeldAnswer(page, MARK)
+    again = hold(MARK)
     refreshing.release()  # which was asked for before "keep" was saved
     again.wait()
     expect(button(page, "Keep")).to_have_attribute("aria-pressed", "true")
@@ -158,7 +122,7 @@ def test_a_change_from_another_tab_is_shown_and_never_erased_unseen(page, viewer
     expect(other.get_by_role("alert")).to_contain_text("has since been changed elsewhere")
     press(other, "n", "d")
     assert settled(other, file)["demo_1"] == {"verdict": "drop"}
-    moving = HeldAnswer(page, EPISODE)
+    moving = hold(EPISODE)
     press(page, "n", "k")
     moving.release()
     assert settled(page, file) == {"demo_0": {"verdict": "keep"}, "demo_1": {"verdict": "drop"}}
@@ -166,7 +130,7 @@ def test_a_change_from_another_tab_is_shown_and_never_erased_unseen(page, viewer
 
 
 def test_a_crossed_trim_names_its_cause_even_after_moving_on(page, viewer, file):
-    page.goto(viewer.at("/episode?id=demo_0&step=3"))
+    open_page(page, viewer.at("/episode?id=demo_0&step=3"))
     press(page, "o", "End", "i", "d", "n", "k")
     assert settled(page, file) == {"demo_0": {"verdict": "drop", "stop": 4}, "demo_1": {"verdict": "keep"}}
     expect(page.get_by_role("alert")).to_contain_text("demo_0. It would end at step 3, before it starts at step 29.")
@@ -174,8 +138,17 @@ def test_a_crossed_trim_names_its_cause_even_after_moving_on(page, viewer, file)
     expect(page.get_by_role("alert")).to_have_count(0)
 
 
+def test_an_earlier_text_can_be_chosen_before_the_editor_is_there(page, hold, viewer, file):
+    write_marks(file, {"demo_1": {"length": 31, "subtasks": [[0, 5, "reach"]]}})
+    open_page(page, viewer.at("/episode?id=demo_0&step=9"))
+    texts = hold(re.compile("/api/texts"))
+    press(page, "l", "ArrowDown", "Enter")
+    texts.release()
+    assert settled(page, file)["demo_0"] == {"subtasks": [[0, 10, "reach"]]}
+
+
 def test_labels_are_set_edited_removed_and_undone(page, viewer, file):
-    page.goto(viewer.at("/episode?id=demo_0&step=9"))
+    open_page(page, viewer.at("/episode?id=demo_0&step=9"))
     text, spans = page.get_by_role("textbox"), page.locator(".spans button")
     press(page, "s", "t")
     expect(text).to_have_value("stack")

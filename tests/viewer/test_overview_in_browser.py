@@ -1,6 +1,5 @@
 """The list of episodes and the findings, in headless Chromium."""
 
-import json
 import re
 import shlex
 import subprocess
@@ -10,14 +9,15 @@ import pytest
 
 import demoreel as dr
 from builders import hdf5, lerobot
-from builders.browser import LAST_RESORT, expect
+from builders.browser import LAST_RESORT, expect, expect_step, open_page, press, resize, wait_until_whole
 from builders.command_line import run
-from builders.viewer import running, saved_marks
+from builders.viewer import running, saved_marks, write_marks
 
 pytestmark = LAST_RESORT
 EPISODES, STEPS = 60, 40
 TASKS = ["pick the cube", "pick the cube and drop it"]
 WITH_NAN, IDLE_AT_END, IN_OTHER_UNITS, WITH_BAD_FORCE = 7, 12, 20, 33
+RECORDED_SUCCESS = {4: True, 40: True, 42: False}
 LONG = "recorded_on_the_left_table_of_the_second_floor_by_the_night_shift_"
 # The least contrast of any text that is shown, by the formula of WCAG, and that text.
 LEAST_CONTRAST = """() => {
@@ -63,7 +63,8 @@ def served(tmp_path_factory):
         if number == WITH_BAD_FORCE:
             own["force"][22, 0] = np.inf
         arrays |= {f"data/{name(number)}/{key}": values for key, values in own.items()}
-        attributes[f"data/{name(number)}"] = {"task": TASKS[number % 2]}
+        stated = {"success": RECORDED_SUCCESS[number]} if number in RECORDED_SUCCESS else {}
+        attributes[f"data/{name(number)}"] = {"task": TASKS[number % 2], **stated}
     arrays |= {f"data/{name(EPISODES)}/{key}": values[:0] for key, values in own.items()}
     arrays |= {"mask/train": np.array(names(*range(50)), "S"), "mask/valid": np.array(names(*range(50, 60)), "S")}
     path = hdf5.write(folder / "data.hdf5", arrays, attributes)
@@ -80,23 +81,13 @@ def viewer(served):
 @pytest.fixture
 def mark(served):
     def write(marks):
-        entries = {name(number): {"length": STEPS, **one} for number, one in marks.items()}
-        file = served[1].with_suffix(".new")
-        file.write_text(json.dumps({"format": "demoreel-marks", "version": 3, "episodes": entries}))
-        file.replace(served[1])
+        write_marks(served[1], {name(number): {"length": STEPS, **one} for number, one in marks.items()})
 
     return write
 
 
-def wait_until_whole(page):
-    """Until the check, the ranking and every panel have come, the page may still move."""
-    for selector in (".found .unchecked", ".place-number", ".histograms", ".tree"):
-        expect(page.locator(selector).first).to_be_visible()
-
-
 def open_list(page, viewer, query=""):
-    page.goto(viewer.at(f"/?{query}" if query else "/"))
-    wait_until_whole(page)
+    open_page(page, viewer.at(f"/?{query}" if query else "/"))
 
 
 def expect_listed(page, *numbers):
@@ -105,7 +96,9 @@ def expect_listed(page, *numbers):
 
 def expect_episode(page, number, step=0):
     expect(page.locator("h1")).to_have_text(re.compile(f"{name(number)}$"))
-    expect(page.locator(".cameras")).to_have_attribute("data-step", str(step))
+    expect_step(page, step)
+    wait_until_whole(page)
+    expect(page).to_have_url(re.compile(f"{name(number)}&step={step}"))  # which must not change while the page is left
 
 
 def test_the_list_is_as_it_was_left_and_n_and_p_follow_it(page, viewer):
@@ -128,7 +121,7 @@ def test_the_list_is_as_it_was_left_and_n_and_p_follow_it(page, viewer):
             page.keyboard.press(key)
             expect_episode(page, number)
         go_back()
-        wait_until_whole(page)
+        wait_until_whole(page, "main.overview")
         expect_listed(page, *range(24, -1, -1))
         expect(page.get_by_role("searchbox")).to_have_value("cube night")
         expect(page.locator(".found details[open] summary")).to_have_text([re.compile("non-finite-action")])
@@ -144,10 +137,12 @@ def test_filters_count_and_a_search_finds_what_was_meant(page, viewer, mark):
     for typed, found in [(TASKS[0], 29), ("cube pick", 59), ('"cube pick"', 0), ('"and drop" _5', 6), ('"drop"', 31)]:
         search.fill(typed)
         expect(count).to_have_text(f"1–{min(found, 25)} of {found}" if found else "0 episodes")  # noqa: RUF001
-    for typed, numbers in [("Drop", [2, 51]), ("error", [WITH_NAN]), ("wave", [4]), ("failure", [4])]:
+    for typed, numbers in [("Drop", [2, 51]), ("error", [WITH_NAN]), ("success", [40]), ("failure", [4, 42])]:
         search.fill(typed)
         expect_listed(page, *numbers)
-    expect(page.locator("td.task")).to_have_text("wave")
+    expect(page.locator("td.mark .outcome")).to_have_text(["recorded failure"])
+    search.fill("wave")
+    expect(page.locator("td.task")).to_have_text(["wave"])
     expect(page.locator("td.mark .badge")).to_have_text(["keep", "failure", "relabelled"])
     page.get_by_role("button", name="Clear filters").click()
     tasks = page.get_by_label("Filter by task")
@@ -205,15 +200,18 @@ def test_a_finding_a_badge_and_a_reason_lead_to_their_places(page, viewer):
 def test_the_list_shows_marks_from_another_tab_and_its_command_takes_the_kept(
     page, viewer, mark, monkeypatch, tmp_path
 ):
-    mark({number: {"verdict": "keep" if number < 6 else "drop"} for number in range(9)})
+    labels = {"start": 5, "task": "wave", "success": True, "subtasks": [[0, 7, "reach"]]}
+    marks = {number: {"verdict": "keep" if number < 6 else "drop"} for number in range(9)}
+    mark(marks | {1: marks[1] | labels})
     open_list(page, viewer)
     expect(page.locator(".tally .counts")).to_have_text("6 kept · 3 dropped · 51 unmarked")
     with page.expect_popup() as opened:
         page.evaluate("address => void open(address)", f"/episode?id={name(9)}")
+    wait_until_whole(opened.value)
     opened.value.locator("header button.drop").click()
     expect(page.locator("td.mark").nth(9)).to_have_text("drop")
     expect(page.locator(".tally .counts")).to_have_text("6 kept · 4 dropped · 50 unmarked")
-    opened.value.close()
+    page.bring_to_front()
     page.get_by_text("Use the marks").click()
     page.context.grant_permissions(["clipboard-read", "clipboard-write"])
     monkeypatch.chdir(tmp_path)
@@ -227,6 +225,8 @@ def test_the_list_shows_marks_from_another_tab_and_its_command_takes_the_kept(
     assert run(*words[1:]).status == 0
     packed = dr.open(tmp_path / "data-hdf5-curated.reel")
     assert ([episode.id for episode in packed], packed.fps) == (names(*range(6)), 10)
+    assert (len(packed[1]), packed[1].task, packed[1].meta["success"]) == (STEPS - 5, "wave", True)
+    assert list(packed[1]["subtask"][:3]) == ["reach", "reach", ""]
 
 
 def test_long_ids_leave_every_column_in_view_and_findings_are_short_and_legible(page, viewer, served, mark):
@@ -248,7 +248,7 @@ def test_long_ids_leave_every_column_in_view_and_findings_are_short_and_legible(
         ratio, text = page.evaluate(LEAST_CONTRAST)
         assert ratio >= 4.5, text
     for width in (1280, 1120, 1024, 800, 360):
-        page.set_viewport_size({"width": width, "height": 720})
+        resize(page, width, 720)
         edges = page.locator(".list :is(th, td, .badge, select)").evaluate_all(
             "all => all.map(one => one.getBoundingClientRect().right)"
         )
@@ -258,7 +258,7 @@ def test_long_ids_leave_every_column_in_view_and_findings_are_short_and_legible(
 
 
 def test_an_episode_shows_the_findings_that_it_shares(page, viewer):
-    page.goto(viewer.at(f"/episode?id={name(0)}"))
+    open_page(page, viewer.at(f"/episode?id={name(0)}"))
     expect(page.locator(".ranked")).to_contain_text(f"of {EPISODES}, from the worst")
     page.locator(".found summary", has_text="constant-dimension").click()
     expect(page.locator(".found")).to_contain_text("state: It never changes in dimension 3.")
@@ -270,12 +270,13 @@ def test_open_play_mark_and_go_back_on_a_remote_dataset_whose_video_was_not_chec
     with running(location, "--marks", tmp_path / "marks.json") as viewer:
         open_list(page, viewer, "sort=length")
         page.locator("td.episode a").nth(1).click()
-        expect(page.locator(".cameras")).to_have_attribute("data-step", "0")
+        expect_step(page, 0)
         expect(page.locator(".unchecked")).to_contain_text(f"Not checked: the video of {lerobot.CAMERA}.")
-        page.keyboard.press("Space")
-        expect(page.locator(".cameras")).to_have_attribute("data-step", "9")
-        page.keyboard.press("k")
+        press(page, "Space")
+        expect_step(page, 9)
+        press(page, "k")
         expect(page.locator(".marking .status")).to_have_text("Saved")
+        expect(page).to_have_url(re.compile("step=9$"))
         page.go_back()
         expect(page.locator("td.mark")).to_have_text(["", "keep", ""])
         expect(page.locator("td.episode a")).to_have_text(["2", "0", "1"])

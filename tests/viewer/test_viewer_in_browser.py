@@ -9,7 +9,7 @@ import pytest
 
 import demoreel as dr
 from builders import episodes, lerobot
-from builders.browser import LAST_RESORT, expect
+from builders.browser import LAST_RESORT, expect, expect_step, open_page, press, wait_until_whole
 from builders.viewer import PATIENCE, running, saved_marks, until
 from demoreel.viewer import server
 
@@ -20,6 +20,12 @@ CENTRE = """canvas => {
     context.drawImage(canvas, -canvas.width / 2, -canvas.height / 2);
     return context.getImageData(0, 0, 1, 1).data[0];
 }"""
+NOTE_SHOWN = f"""() => {{
+    const [cameras, canvas] = [".cameras", ".camera canvas"].map(name => document.querySelector(name));
+    window.shown = [];
+    const note = () => shown.push([Number(cameras.dataset.step), ({CENTRE})(canvas)]);
+    new MutationObserver(note).observe(cameras, {{attributeFilter: ["data-step"]}});
+}}"""
 TOP_ROW_IS_INKED = "canvas => canvas.getContext('2d').getImageData(0, 8, canvas.width, 1).data.some(value => value)"
 
 
@@ -37,13 +43,13 @@ def filmed(tmp_path_factory):
 
 def expect_frame(page, step):
     """Of episode 1, whose frames are greys that count its rows."""
-    expect(page.locator(".cameras")).to_have_attribute("data-step", str(step))
+    expect_step(page, step)
     assert page.locator(".camera canvas").evaluate(CENTRE) == pytest.approx(lerobot.grey(10 + step), abs=2.5)
     expect(page.locator(".curves .lane .value").first).to_have_text(str(10 + step))
 
 
 def test_the_overview_sorts_searches_and_leads_to_an_episode(page, filmed):
-    page.goto(filmed[0].at())
+    open_page(page, filmed[0].at())
     lengths = page.locator("td.length")
     expect(lengths).to_have_text([re.compile(f"^{steps}") for steps in (10, 30, 5)])
     page.get_by_role("button", name="Steps").click()
@@ -58,7 +64,7 @@ def test_the_overview_sorts_searches_and_leads_to_an_episode(page, filmed):
 
 
 def test_scrubbing_stepping_and_the_address_show_that_steps_frame(page, filmed):
-    page.goto(filmed[0].at("/episode?id=1&step=7"))
+    open_page(page, filmed[0].at("/episode?id=1&step=7"))
     expect_frame(page, 7)
     page.get_by_role("slider").fill("22")
     expect_frame(page, 22)
@@ -73,7 +79,7 @@ def test_scrubbing_stepping_and_the_address_show_that_steps_frame(page, filmed):
 
 
 def test_play_runs_to_the_last_frame(page, filmed):
-    page.goto(filmed[0].at("/episode?id=1"))
+    open_page(page, filmed[0].at("/episode?id=1"))
     expect_frame(page, 0)
     page.keyboard.press("Space")
     expect_frame(page, 29)
@@ -81,29 +87,43 @@ def test_play_runs_to_the_last_frame(page, filmed):
     expect(page).to_have_url(re.compile("step=29$"))
 
 
-def test_a_frame_that_the_cursor_has_left_fades_until_the_next_comes(page, filmed):
-    page.goto(filmed[0].at("/episode?id=1"))
+def test_play_waits_for_late_frames_and_shows_each_with_its_step(page, hold, filmed):
+    open_page(page, filmed[0].at("/episode?id=1"))
     expect_frame(page, 0)
-    held = []
-    page.route(re.compile("/frames"), lambda route: held.append(route))
+    page.evaluate(NOTE_SHOWN)
+    frames = hold(re.compile("/frames"))
+    press(page, "Space")
+    frames.wait()
+    page.wait_for_timeout(500)  # five steps' time, in which nothing may happen
+    assert page.evaluate("shown") == []
+    frames.release()
+    expect_frame(page, 29)
+    steps, greys = zip(*page.evaluate("shown"), strict=True)
+    assert steps[0] == 1
+    assert list(greys) == pytest.approx([lerobot.grey(10 + step) for step in steps], abs=2.5)
+
+
+def test_a_frame_that_the_cursor_has_left_fades_until_the_next_comes(page, hold, filmed):
+    open_page(page, filmed[0].at("/episode?id=1"))
+    expect_frame(page, 0)
+    frames = hold(re.compile("/frames"))
     page.keyboard.press("End")
     expect(page.locator(".camera canvas")).to_have_css("opacity", "0.4")
-    until(lambda: page.wait_for_timeout(50) or held)[0].continue_()
+    frames.release()
     expect_frame(page, 29)
     expect(page.locator(".camera canvas")).to_have_css("opacity", "1")
 
 
 def test_marks_from_the_keyboard_are_in_the_file(page, filmed):
     viewer, file = filmed
-    page.goto(viewer.at("/episode?id=1&step=3"))
+    open_page(page, viewer.at("/episode?id=1&step=3"))
     expect_frame(page, 3)
-    for key in ["x", "d", "i", "Shift+ArrowRight", "o", "p"]:
-        page.keyboard.press(key)
+    press(page, "x", "d", "i", "Shift+ArrowRight", "o", "p")
     expect(page).to_have_url(re.compile("id=0"))
     assert saved_marks(file) == {"1": {"length": 30, "verdict": "drop", "start": 3, "stop": 14}}
-    page.goto(viewer.at())
+    open_page(page, viewer.at())
     expect(page.locator("td.mark .badge")).to_have_text(["drop", "trimmed"])
-    page.goto(viewer.at("/episode?id=1&step=20"))
+    open_page(page, viewer.at("/episode?id=1&step=20"))
     expect_frame(page, 20)
     page.keyboard.press("i")
     expect(page.locator(".marking .status")).to_contain_text("Not saved")
@@ -112,18 +132,8 @@ def test_marks_from_the_keyboard_are_in_the_file(page, filmed):
     assert saved_marks(file) == {}
 
 
-def test_a_page_of_an_earlier_viewer_shows_no_frame_of_the_next(page, tmp_path):
-    first, second = (episodes.arm(tmp_path / f"{seed}.hdf5", seed=seed).path for seed in range(2))
-    with running(first, "--marks", tmp_path / "marks.json") as viewer:
-        page.goto(viewer.at("/episode?id=demo_0"))
-        expect(page.locator(".cameras")).to_have_attribute("data-step", "0")
-    with running(second, "--marks", tmp_path / "marks.json", port=viewer.address.rpartition(":")[2]):
-        page.keyboard.press("End")
-        expect(page.locator(".camera .problem")).to_contain_text("has been started again")
-
-
 def test_the_sample_shows_its_padding(page, filmed):
-    page.goto(filmed[0].at("/episode?id=1"))
+    open_page(page, filmed[0].at("/episode?id=1"))
     expect(page.locator(".history figcaption")).to_have_text(["offset -1: padding", "offset 0"])
     page.keyboard.press("End")
     expect(page.locator(".entry:not(.pictured) .padding")).to_have_text("3 of 4 padding")
@@ -131,16 +141,16 @@ def test_the_sample_shows_its_padding(page, filmed):
 
 
 def test_a_broken_episode_shows_its_error_and_the_rest_works(page, filmed):
-    page.goto(filmed[0].at())
+    open_page(page, filmed[0].at())
     expect(page.locator("tbody tr").last).to_contain_text("no frame")
     expect(page.locator("tbody tr").last.locator(".findings .badge").first).to_be_visible()
-    page.goto(filmed[0].at("/episode?id=2&step=1"))
+    open_page(page, filmed[0].at("/episode?id=2&step=1"))
     expect(page.locator(".camera .problem")).to_contain_text("file-001.mp4")
     expect(page.locator(".camera canvas")).to_be_hidden()
     expect(page.locator(".curves .lane .value").first).to_have_text("41")
     page.keyboard.press("p")
     expect_frame(page, 0)
-    page.goto(filmed[0].at("/episode?id=77"))
+    open_page(page, filmed[0].at("/episode?id=77"))
     expect(page.get_by_role("alert")).to_contain_text("has no episode '77'")
 
 
@@ -150,13 +160,14 @@ def test_markup_stays_text_and_a_long_curve_keeps_its_spike_and_its_finding(page
     own = {"action": action, MARKUP: np.arange(100_000) > 50_000}
     data = episodes.dataset(tmp_path, [own], {"action": [MARKUP, "b"]})
     with running(data.path, "--task", MARKUP, "--marks", tmp_path / "marks.json") as viewer:
-        page.goto(viewer.at())
+        open_page(page, viewer.at())
         for place in ("td.task", ".histograms", ".tree"):
             expect(page.locator(place)).to_contain_text(MARKUP)
         assert page.locator("img, b").count() == 0
         page.locator("td.episode a").click()
         for place in (".task-text", ".bands .name[title^='<']", ".curves .name[title^='<']"):
             expect(page.locator(place)).to_have_text(MARKUP)
+        wait_until_whole(page)
         assert page.locator("img, b").count() == 0
         expect(page.locator(".marked .lane")).to_be_visible()
         page.get_by_role("link", name="action · step 70,000").click()
@@ -164,14 +175,23 @@ def test_markup_stays_text_and_a_long_curve_keeps_its_spike_and_its_finding(page
         until(lambda: page.locator(".curves canvas").first.evaluate(TOP_ROW_IS_INKED))
 
 
-def test_a_mark_that_cannot_be_saved_after_ctrl_c_says_so(page, tmp_path):
-    with running(episodes.counting(tmp_path, [3]).path, "--marks", tmp_path / "marks.json") as viewer:
-        page.goto(viewer.at("/episode?id=demo_0"))
-        expect(page.locator(".curves .lane").first).to_be_visible()
+@pytest.mark.usefixtures("hold")  # for its routing
+def test_a_page_that_outlives_its_viewer_says_so_and_neither_shows_nor_marks_the_next(page, filmed, tmp_path):
+    with running(episodes.arm(tmp_path).path, "--marks", tmp_path / "marks.json") as viewer:
+        open_page(page, viewer.at("/episode?id=demo_0"))
+        expect_step(page, 0)
         viewer.process.send_signal(signal.SIGINT)
         viewer.process.wait(PATIENCE)
-        page.keyboard.press("k")
-        expect(page.locator(".notices")).to_contain_text("Not saved: demo_0. The viewer does not answer")
+    press(page, "k")
+    expect(page.locator(".notices")).to_contain_text("Not saved: demo_0. The viewer does not answer")
+
+    def as_if_on_that_port(route):
+        route.fulfill(response=route.fetch(url=route.request.url.replace(viewer.address, filmed[0].address), timeout=0))
+
+    page.route(re.compile("/api/"), as_if_on_that_port)
+    press(page, "End", "k")
+    for place in (".camera .problem", ".notices"):
+        expect(page.locator(place)).to_contain_text("has been started again")
 
 
 def test_the_browser_is_let_in_through_a_private_file_and_its_cookie_gives_no_data(page, filmed, monkeypatch):
@@ -187,6 +207,7 @@ def test_the_browser_is_let_in_through_a_private_file_and_its_cookie_gives_no_da
     server._send_browser_to(viewer.at())
     assert viewer.token not in page.url
     page.reload()
+    wait_until_whole(page)
     until(lambda: page.locator("img.thumbnail").first.evaluate("image => image.naturalWidth"))
     assert viewer.token not in str(page.context.cookies())
     assert page.evaluate("fetch('/api/dataset').then(response => response.status)") == 403

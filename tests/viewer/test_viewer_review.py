@@ -24,9 +24,11 @@ def test_idle_ends_are_the_steps_at_rest(tmp_path):
     assert found[0]["text"].startswith("It stands still")
 
 
-def test_a_note_that_is_said_once_concerns_only_its_episodes(tmp_path):
-    (shared,) = idle_findings(tmp_path, [(1, 1), *[(5, 5)] * 11])
-    assert [concerns(shared, f"demo_{number}") for number in range(12)] == [False, *[True] * 11]
+def test_a_note_that_is_said_once_has_each_episodes_own_steps(tmp_path):
+    found = idle_findings(tmp_path, [(1, 1), *[(1, 5 + more) for more in range(11)]])
+    assert all(one["isShared"] for one in found)
+    spans = [[one["spans"] for one in found if concerns(one, f"demo_{number}")] for number in range(12)]
+    assert spans == [[], *([[{"step": 11, "stop": 16 + more}]] for more in range(11))]
 
 
 @pytest.mark.parametrize(

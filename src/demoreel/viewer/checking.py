@@ -34,9 +34,7 @@ class BackgroundCheck:
         """Give all `findings`, or those that concern one episode, and what stays `unchecked`."""
         self._start()
         answer = self._answers["check"]
-        if episode is None:
-            return answer
-        return {**answer, "findings": [{**one, "covers": None} for one in answer["findings"] if concerns(one, episode)]}
+        return {**answer, "findings": [one for one in answer["findings"] if episode is None or concerns(one, episode)]}
 
     def ranking(self, episode: str | None = None) -> dict[str, Any]:
         """Give the `ranking` from the worst, or one episode's entry in it, and the `count` of episodes."""

@@ -143,7 +143,7 @@ def describe_curves(episode: EpisodeView, key: str) -> tuple[dict[str, Any], lis
 def describe_texts(state: ViewerState) -> dict[str, list[str]]:
     """List the texts to suggest for a task and for a subtask: those of the marks first, and the most used first."""
     marks = state.marks.of(state.ids).values()
-    tasks = [_most_used(mark["task"] for mark in marks), _most_used(first_tasks(state.data))]
+    tasks = [_most_used(mark["task"] for mark in marks), _most_used(state.tasks)]
     subtasks = _most_used(text for mark in marks for _, _, text in mark["subtasks"])
     return {"task": list(dict.fromkeys(chain(*tasks))), "subtask": subtasks}
 

@@ -13,7 +13,7 @@ import numpy as np
 from demoreel.render.display import title_of
 from demoreel.storage.locations import is_remote, redact
 from demoreel.tools.check.report import path_shortener
-from demoreel.tools.info import first_tasks, summarize
+from demoreel.tools.info import summarize
 from demoreel.viewer.state import ViewerState
 
 
@@ -22,7 +22,7 @@ def describe_dataset(state: ViewerState) -> dict[str, Any]:
     data = state.data
     about, shorten = summarize(data), path_shortener(data.path)
     numbers: dict[str, int] = {}  # each task's text is listed once, and an episode has its number
-    of_episodes = [numbers.setdefault(task, len(numbers)) for task in first_tasks(data)]
+    of_episodes = [numbers.setdefault(task, len(numbers)) for task in state.tasks]
     splits = data.source.splits.items()
     return {
         "name": title_of(data.source),

@@ -3,6 +3,7 @@
 import re
 from typing import Any
 
+from demoreel.dataset.outcomes import stated_outcomes
 from demoreel.dataset.small_columns import is_small
 from demoreel.dataset.view import View
 from demoreel.errors import listing
@@ -22,24 +23,30 @@ def describe_findings(data: View, report: CheckResult) -> dict[str, Any]:
             "text": shorten(one.text),
             "spans": _spans(one, lengths.get(one.episode or "")),
             "namesEpisode": _names_episode(one),
-            "covers": one.numbers.get("episode_ids"),
+            "isShared": is_shared or one.episode is None,
         }
-        for one in report.findings
+        for is_shared, group in [(False, report.findings), (True, report.shared_notes())]
+        for one in group
+        if "episode_ids" not in one.numbers  # its parts have the places to link to
     ]
     return {"findings": findings, "unchecked": _unchecked(data)}
 
 
 def describe_ranking(data: View, result: RankResult) -> dict[str, Any]:
-    """Describe each episode's place from the worst, and its reasons. Those that did not open are not counted."""
-    shorten, listed = path_shortener(data.path), set(data.ids)
+    """Describe each episode's place from the worst, its reasons, and its recorded success.
+
+    Those that did not open are not counted.
+    """
+    shorten = path_shortener(data.path)
+    successes = {name: one and one.success for name, one in zip(data.ids, stated_outcomes(data), strict=True)}
 
     def describe(reason: Reason) -> dict[str, Any]:
         spans = [] if reason.step is None else [{"step": reason.step, "stop": reason.stop}]
         return {"code": reason.code, "text": shorten(reason.text), "field": reason.field, "spans": spans}
 
     ranking = [
-        {"episode": one.id, "place": place, "reasons": list(map(describe, one.reasons))}
-        for place, one in enumerate((one for one in result.episodes if one.id in listed), 1)
+        {"episode": one.id, "place": place, "reasons": list(map(describe, one.reasons)), "success": successes[one.id]}
+        for place, one in enumerate((one for one in result.episodes if one.id in successes), 1)
     ]
     return {"ranking": ranking, "count": len(ranking)}
 
@@ -48,8 +55,6 @@ def concerns(finding: dict[str, Any], episode: str) -> bool:
     """Tell whether a described finding is the episode's own, or is one of the whole dataset that covers it."""
     if finding["episode"] is not None:
         return bool(finding["episode"] == episode)
-    if finding["covers"] is not None:
-        return episode in finding["covers"]
     return bool(finding["code"] != "empty-episode")  # which is of a file that no episode comes from
 
 

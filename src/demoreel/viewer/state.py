@@ -11,6 +11,7 @@ from demoreel.dataset.view import View
 from demoreel.errors import Problem, unknown_name
 from demoreel.sampling.recipe import Recipe
 from demoreel.storage.locations import is_remote
+from demoreel.tools.info import first_tasks
 from demoreel.tools.starter import starter_fields
 from demoreel.viewer.marking import MarksFile
 
@@ -51,9 +52,8 @@ class ViewerState:
         if self.open_again is None or stamps == self._stamps:
             return self
         renewed = replace(self, data=self.open_again())
-        renewed._stamps.update(
-            {file: stamps[file] for file in stamps.keys() & renewed._stamps}
-        )  # a copy may have gone on
+        # With the stamps from before the opening, since a copy may have gone on meanwhile.
+        renewed._stamps.update({file: stamps[file] for file in stamps.keys() & renewed._stamps})
         self.marks.follow(renewed.data)
         return renewed
 
@@ -65,6 +65,11 @@ class ViewerState:
     @cached_property
     def ids(self) -> list[str]:
         return self.data.ids
+
+    @cached_property
+    def tasks(self) -> list[str]:
+        """Each episode's first task, as it was recorded."""
+        return first_tasks(self.data)
 
     def position_of(self, wanted: str) -> int:
         """Find an episode by its id as an address spells it, without any bytes that are not UTF-8."""

@@ -149,7 +149,7 @@ def _merge_shared_notes(subject: Subject, problems: Iterable[Problem]) -> Iterat
             yield from alike
         else:
             text = f"{alike[0].text} This is episode {ids[0]}, one of {len(ids):,} such episodes among {count:,}."
-            yield Problem(text, code, field=field, episodes=len(ids), episode_ids=ids)
+            yield Problem(text, code, field=field, parts=alike, episodes=len(ids), episode_ids=ids)
 
 
 def _merge_repeats(problems: list[Problem]) -> Iterator[Problem]:

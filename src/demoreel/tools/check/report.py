@@ -159,8 +159,14 @@ class CheckResult:
     def __init__(
         self, path: Location, data: View | None, problems: Iterable[Problem], can_repair: bool = False
     ) -> None:
-        self.path, self.data = path, data
-        self.findings = sorted((_finding(one, path, can_repair or data is not None) for one in problems), key=_order)
+        self.path, self.data, self._problems = path, data, list(problems)
+        can_repair = can_repair or data is not None
+        self.findings = sorted((_finding(one, path, can_repair) for one in self._problems), key=_order)
+
+    def shared_notes(self) -> list[Finding]:
+        """Return each episode's own part of the notes that `findings` has once for most episodes."""
+        parts = (part for one in self._problems if "episode_ids" in one.numbers for part in one.parts or ())
+        return sorted((_finding(part, self.path, False) for part in parts), key=_order)
 
     def sound(self) -> View:
         """Return a view of the episodes that have no error."""

@@ -18,12 +18,18 @@ export function problem(cause) {
 
 /** An element that shows what `load` resolves to, or its error: one failure leaves the rest of the page working. */
 export function later(load, waiting = "Loading…") {
-  const place = element("div", element("p.faint", waiting));
+  const place = element("div", { ariaBusy: true }, element("p.faint", waiting));
   load()
     .catch(problem)
-    .then((contents) => place.replaceChildren(...element("div", contents).childNodes));
+    .then((contents) => {
+      fill(place, contents);
+      place.ariaBusy = false;
+    });
   return place;
 }
+
+/** Replace what is in `place` with contents as `element` takes them. */
+export const fill = (place, contents) => place.replaceChildren(...element("div", contents).childNodes);
 
 export function panel(title, ...contents) {
   return element("section.panel", element("h2", title), contents);
@@ -32,9 +38,9 @@ export function panel(title, ...contents) {
 /** A `details` whose contents are made when it is first opened. */
 export function foldable(summary, make, open = false) {
   const details = element("details", { open }, element("summary", summary));
-  const fill = () => details.append(element("div", make()));
-  if (open) fill();
-  else details.addEventListener("toggle", fill, { once: true });
+  const unfold = () => details.append(element("div", make()));
+  if (open) unfold();
+  else details.addEventListener("toggle", unfold, { once: true });
   return details;
 }
 

@@ -56,37 +56,32 @@ export function datasetFindings({ findings, unchecked }) {
 
 /**
  * An episode's panels of findings and rank. Their links call `reveal({ step, stop, field })`.
- * `found` resolves to the episode's own findings, one for each place, and never fails. `signal` ends the waiting.
+ * `found` resolves to the episode's findings, one for each place, and never fails. `signal` ends the waiting.
  */
 export function findingPanels(id, reveal, signal = null) {
   const [report, ranking] = ["findings", "ranking"].map((path) => watch(path, { episode: id }, signal).last);
-  const own = ({ findings }) => findings.filter(({ episode }) => episode !== null);
   const listed = (findings, open) =>
     byCode(findings).map((group) => foldable(groupTitle(group), () => groupContents(group, reveal), open));
   const findings = async () => {
     const answer = await report;
-    const shared = answer.findings.filter(({ episode }) => episode === null).map((one) => ({ ...one, episode: id }));
+    const groups = grouped(answer.findings, ({ isShared }) => isShared);
+    const shared = (groups.get(true) ?? []).map((one) => ({ ...one, episode: id }));
     return [
-      listed(own(answer), true),
+      listed(groups.get(false) ?? [], true),
       !answer.findings.length && element("p.faint", "Nothing found in what was checked."),
       shared.length > 0 && [element("h3.faint", "Shared with other episodes"), listed(shared, false)],
       notChecked(answer.unchecked),
     ];
   };
+  const rank = async () => episodeRank(await ranking, reveal);
   return {
     element: element(
       "div.review",
-      panel(
-        "Rank",
-        element(
-          "div.ranked",
-          later(async () => episodeRank(await ranking, reveal), "Ranking…"),
-        ),
-      ),
+      panel("Rank", element("div.ranked", later(rank, "Ranking…"))),
       panel("Findings", element("div.found", later(findings, "Checking…"))),
     ),
     found: report.then(
-      (answer) => own(answer).flatMap((one) => placesOf(one).map((place) => ({ ...one, ...place }))),
+      (answer) => answer.findings.flatMap((one) => placesOf(one).map((place) => ({ ...one, ...place }))),
       () => [],
     ),
   };

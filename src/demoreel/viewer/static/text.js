@@ -2,6 +2,8 @@
 
 export const whole = new Intl.NumberFormat("en").format;
 
+export const collator = new Intl.Collator("en", { numeric: true });
+
 export const episodeName = (id) => (/^\d+$/.test(id) ? `episode ${id}` : id);
 
 export const counted = (number, noun) => `${whole(number)} ${noun}${number === 1 ? "" : "s"}`;

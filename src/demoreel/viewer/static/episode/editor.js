@@ -55,7 +55,9 @@ export class Editor {
   }
 
   /** `request`: its kind, text and any steps, the name of its removal, and `save(input, text, start, stop)`. */
-  open(request) {
+  async open(request) {
+    // First, or ↓ and Enter in quick succession would find nothing to choose. Typing works without them.
+    const texts = await getJson("texts").catch(() => ({}));
     const { kind, text, steps, removal } = (this.#request = request);
     this.closed = new Promise((resolve) => (this.#onClosed = resolve));
     this.#title.textContent = this.#text.ariaLabel = TITLES[kind];
@@ -66,11 +68,10 @@ export class Editor {
       Object.assign(this.#last, { value: steps.stop - 1, max: steps.length - 1 });
     }
     Object.assign(this.#remove, { hidden: !removal, textContent: removal || "" });
-    this.#earlier = [];
+    this.#earlier = texts[kind] ?? [];
     this.#suggest("");
     this.element.showModal();
     this.#text.select();
-    this.#loadEarlier(request);
   }
 
   /** Take a key that was pressed before the dialog was there. */
@@ -83,13 +84,6 @@ export class Editor {
     if (key === "Backspace") field.setRangeText("", start < end ? start : Math.max(0, start - 1), end, "end");
     else if ([...key].length === 1) field.setRangeText(key, start, end, "end");
     this.#suggest(field.value);
-  }
-
-  async #loadEarlier(request) {
-    const texts = await getJson("texts").catch(() => null); // typing works without them
-    if (texts === null || request !== this.#request) return;
-    this.#earlier = texts[request.kind];
-    this.#suggest(this.#text.value === request.text ? "" : this.#text.value);
   }
 
   #suggest(typed) {

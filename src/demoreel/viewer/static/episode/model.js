@@ -23,7 +23,9 @@ export class ModelInput {
   #update = latestOnly(async (step) => {
     const start = performance.now();
     this.#restsUntil = Infinity;
+    this.#body.ariaBusy = true;
     await this.#load(step);
+    this.#body.ariaBusy = false;
     this.#restsUntil = performance.now() + REST * (performance.now() - start);
   });
 

@@ -2,6 +2,12 @@
 
 import { gravity, grouped } from "../findings.js";
 
+const outcomeName = (success) => (success ? "success" : "failure");
+
+/** "success" or "failure", if the data states it and no label overrules that. */
+export const recordedOutcome = ({ isJudged, rank }) =>
+  !isJudged && typeof rank?.success === "boolean" ? outcomeName(rank.success) : null;
+
 export class Episodes {
   isChecked = false;
   isRanked = false;
@@ -17,7 +23,7 @@ export class Episodes {
       recordedTask: tasks[taskNumbers[position]],
       splits: [],
       findings: [], // its own
-      shared: [], // those that are said once, for it and others
+      shared: [], // the notes that most episodes have, which set none apart
       gravity: 0,
       rank: null,
       tags: [], // the severities and codes of all those, the codes of its reasons, and "suspect"
@@ -40,10 +46,11 @@ export class Episodes {
       const { verdict = null, start, stop, task, success, subtasks } = byId.get(episode.id) ?? {};
       episode.verdict = verdict;
       episode.task = task ?? episode.recordedTask;
+      episode.isJudged = typeof success === "boolean";
       episode.marks = [
         verdict,
         (start ?? stop ?? null) !== null && "trimmed",
-        typeof success === "boolean" && (success ? "success" : "failure"),
+        episode.isJudged && outcomeName(success),
         typeof task === "string" && "relabelled",
         subtasks?.length && "subtasks",
       ].filter(Boolean);
@@ -52,10 +59,10 @@ export class Episodes {
   }
 
   setFindings(findings) {
-    for (const [id, own] of grouped(findings, ({ episode }) => episode)) {
-      if (this.#byId.has(id)) Object.assign(this.#byId.get(id), { findings: own, gravity: gravity(own) });
+    for (const [id, all] of grouped(findings, ({ episode }) => episode)) {
+      const [own, shared] = [false, true].map((wanted) => all.filter(({ isShared }) => isShared === wanted));
+      if (this.#byId.has(id)) Object.assign(this.#byId.get(id), { findings: own, shared, gravity: gravity(own) });
     }
-    for (const finding of findings) for (const id of finding.covers ?? []) this.#byId.get(id)?.shared.push(finding);
     this.isChecked = true;
     this.#retag();
   }

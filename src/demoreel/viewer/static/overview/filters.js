@@ -2,10 +2,10 @@
 
 import { element } from "../dom.js";
 import { SEVERITIES } from "../findings.js";
-import { whole } from "../text.js";
+import { collator, whole } from "../text.js";
+import { recordedOutcome } from "./episodes.js";
 
 const MOST_CHOICES = 200; // in one menu. A search narrows them down.
-const collator = new Intl.Collator("en", { numeric: true });
 const MARKS = ["keep", "drop", "unmarked", "trimmed", "success", "failure", "relabelled", "subtasks"];
 
 // `valuesOf` gives the choices that keep an episode. Those in `leading` come first in the menu.
@@ -14,7 +14,7 @@ const FILTERS = {
   split: { all: "All splits", valuesOf: ({ splits }) => splits, leading: [] },
   mark: {
     all: "All marks",
-    valuesOf: ({ verdict, marks }) => (verdict ? marks : [...marks, "unmarked"]),
+    valuesOf: (episode) => [...episode.marks, !episode.verdict && "unmarked", recordedOutcome(episode)].filter(Boolean),
     leading: MARKS,
   },
   finding: { all: "All findings", valuesOf: ({ tags }) => tags, leading: [...SEVERITIES, "suspect"] },
@@ -55,10 +55,10 @@ export class Filters {
     return Object.fromEntries([["q", this.search.value], ...this.#menus.map(({ name, value }) => [name, value])]);
   }
 
-  /** Whether findings that are yet to come could let more episodes through. */
+  /** Whether findings and ranks that are yet to come could let more episodes through. */
   get mayNeedFindings() {
-    const { q, finding } = this.query;
-    return Boolean(q.trim() || finding);
+    const { q, finding, mark } = this.query;
+    return Boolean(q.trim() || finding) || ["success", "failure"].includes(mark);
   }
 
   /** Return the episodes that pass, and show beside each choice how many would pass with it. */
@@ -97,8 +97,9 @@ export class Filters {
     const exact = episodes.filter(({ task }) => tasks.get(task) === typed);
     if (exact.length && words.length > 1) return exact;
     const terms = [...typed.matchAll(/["“]([^"”]*)["”]?|\S+/g)].map(([word, phrase]) => phrase ?? word);
-    return episodes.filter(({ id, task, marks, tags }) => {
-      const text = [plain(id), tasks.get(task), ...marks, ...tags].join("\n");
+    return episodes.filter((episode) => {
+      const { id, task, marks, tags } = episode;
+      const text = [plain(id), tasks.get(task), ...marks, recordedOutcome(episode), ...tags].join("\n");
       return terms.every((term) => text.includes(term));
     });
   }

@@ -1,15 +1,15 @@
 // The episodes as a table that sorts and filters. Only one page of it is ever in the document.
 
 import { address, episodeAddress, remember, token } from "../api.js";
-import { element } from "../dom.js";
+import { element, fill } from "../dom.js";
 import { badges, reasonLine, suspectBadge } from "../findings.js";
 import { leaveList } from "../listing.js";
-import { duration, whole } from "../text.js";
+import { collator, duration, whole } from "../text.js";
+import { recordedOutcome } from "./episodes.js";
 import { Filters } from "./filters.js";
 
 const PAGE_SIZE = 25;
 const MOST_REASONS = 2; // in a row. The episode's page has them all.
-const collator = new Intl.Collator("en", { numeric: true });
 const placeOf = ({ rank }) => rank?.place ?? Number.MAX_SAFE_INTEGER;
 const byText = (a, b) => (a === b ? 0 : collator.compare(a, b));
 const COLUMNS = {
@@ -156,6 +156,7 @@ export class EpisodeList {
       previous.disabled = this.#shownPage === 0;
       next.disabled = this.#shownPage === this.#lastPage;
     }
+    this.#body.ariaBusy = !(isChecked && isRanked);
     this.#pagers[1].element.hidden = this.#lastPage === 0;
     this.#empty.hidden = shown > 0;
     this.#empty.textContent = this.#isWaiting ? `None so far: ${pending}` : "No episode matches.";
@@ -165,17 +166,19 @@ export class EpisodeList {
     const { id, position, length } = episode;
     const { fps } = this.#dataset.about;
     const link = element("a", { href: episodeAddress(id) }, this.#thumbnail(position), element("span", id));
-    const cells = {
-      task: changingCell("task", (task) => element("span", { title: task }, task)),
-      findings: changingCell("findings", badges),
-      rank: changingCell("rank", rankContents),
-      marks: changingCell("mark", (marks) => marks.map((word) => element(`span.badge.${word}`, word))),
-    };
+    const task = changingCell("task", (text) => element("span", { title: text }, text));
+    const findings = changingCell("findings", badges);
+    const rank = changingCell("rank", rankContents);
+    const mark = changingCell("mark", markContents);
     const steps = element("td.length", whole(length), fps && element("small.faint", duration(length / fps)));
-    const { task, findings, rank, marks } = cells;
     return {
-      element: element("tr", element("td.episode", link), task.cell, steps, findings.cell, rank.cell, marks.cell),
-      update: () => Object.entries(cells).forEach(([name, { show }]) => show(episode[name])),
+      element: element("tr", element("td.episode", link), task.cell, steps, findings.cell, rank.cell, mark.cell),
+      update() {
+        task.show(episode.task);
+        findings.show(episode.findings);
+        rank.show(episode.rank);
+        mark.show(episode.marks, recordedOutcome(episode));
+      },
     };
   }
 
@@ -192,12 +195,17 @@ export class EpisodeList {
 /** A cell that is filled anew only when it is shown another value. */
 function changingCell(name, make) {
   const cell = element(`td.${name}`);
-  let shown;
-  const show = (value) => {
-    if (value !== shown) cell.replaceChildren(...element("div", make(value)).childNodes);
-    shown = value;
+  let shown = [];
+  const show = (...values) => {
+    if (values.some((value, at) => value !== shown[at])) fill(cell, make(...values));
+    shown = values;
   };
   return { cell, show };
+}
+
+function markContents(marks, outcome) {
+  const badge = (word) => element(`span.badge.${word}`, word);
+  return [marks.map(badge), outcome && element("small.faint.outcome", `recorded ${outcome}`)];
 }
 
 function rankContents(rank) {
