@@ -26,7 +26,10 @@ INKED_ROWS = """canvas => {
 
 @pytest.fixture(scope="module")
 def viewer(tmp_path_factory):
-    """In `demo_0`, the actions rise from 0.6 and the state from 0.28, until step 24. `demo_2` is empty."""
+    """In `demo_0`, the actions rise from 0.6 and the state from 0.28, until step 24. `demo_2` is empty.
+
+    Most episodes have an idle end, which in `demo_3` begins at step 20.
+    """
     folder = tmp_path_factory.mktemp("shown")
     rise = (np.arange(STEPS).clip(max=MOVING - 1) / 100).repeat(len(JOINTS)).reshape(STEPS, -1).astype(np.float32)
     own = {
@@ -43,6 +46,7 @@ def viewer(tmp_path_factory):
                 own,
                 own | {"action": rise + np.linspace(0, 1, STEPS, dtype=np.float32)[:, None]},
                 {key: values[:0] for key, values in own.items()},
+                *(own | {"action": rise.clip(max=rise[last])} for last in (20, 22)),
             ],
             {"action": JOINTS, "state": JOINTS},
         )
@@ -83,10 +87,15 @@ def test_a_link_shows_the_place_that_it_names(page, hold, viewer):
     page.locator(".found").get_by_role("link", name=re.compile("wrench.*step 17")).click()
     expect(group(page, "wrench").locator(".value")).to_have_text("NaN")
     expect(group(page, "wrench").locator(".lane")).to_be_in_viewport()
+    page.locator(".found summary", has_text="idle").click()
     page.locator(".found details", has_text="stands still").get_by_role("link").click()
     expect_step(page, MOVING - 1)
     shade, whole = (page.locator(name).bounding_box() for name in (".shade", ".overlay"))
     assert shade["width"] / whole["width"] == pytest.approx((STEPS - MOVING + 1) / STEPS, abs=0.01)
+    open_page(page, viewer.at())
+    page.locator(".found summary", has_text="idle").click()
+    page.locator(".found").get_by_role("link", name=re.compile("demo_3.*steps 20.39")).click()
+    expect_step(page, 20)
     open_page(page, viewer.at("/episode?id=demo_2"))
     expect(page.locator("h1")).to_contain_text("demo_2")
     expect(page.locator(".panel").first).to_contain_text(re.compile("left out.*has no steps"))
@@ -122,8 +131,8 @@ def test_a_narrow_window_tells_cameras_apart_and_opens_the_model_panel_in_sight(
 def test_keys_do_what_is_expected_wherever_the_focus_is(page, viewer):
     open_page(page, viewer.at("/episode?id=demo_0"))
     lanes, heading = page.locator(".curves .lane"), group(page, "wrench").locator("summary")
-    page.get_by_label("Speed").focus()  # as it is after Escape has closed its menu
-    press(page, "ArrowRight")
+    page.get_by_label("Speed").click()
+    press(page, "Escape", "ArrowRight")
     expect_step(page, 1)
     expect(page.get_by_label("Speed")).to_have_value("1")
     expect(lanes.first).to_be_in_viewport()

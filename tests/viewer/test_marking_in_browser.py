@@ -141,10 +141,22 @@ def test_a_crossed_trim_names_its_cause_even_after_moving_on(page, viewer, file)
 def test_an_earlier_text_can_be_chosen_before_the_editor_is_there(page, hold, viewer, file):
     write_marks(file, {"demo_1": {"length": 31, "subtasks": [[0, 5, "reach"]]}})
     open_page(page, viewer.at("/episode?id=demo_0&step=9"))
-    texts = hold(re.compile("/api/texts"))
-    press(page, "l", "ArrowDown", "Enter")
-    texts.release()
-    assert settled(page, file)["demo_0"] == {"subtasks": [[0, 10, "reach"]]}
+    saving = hold(MARK, "PUT")
+    press(page, "k", "l", "ArrowDown", "Enter")
+    saving.release()
+    assert settled(page, file)["demo_0"] == {"verdict": "keep", "subtasks": [[0, 10, "reach"]]}
+
+
+def test_a_tab_asks_before_it_closes_with_changes_waiting(page, hold, viewer, file):
+    open_page(page, viewer.at("/episode?id=demo_0"))
+    saving = hold(MARK, "PUT")
+    press(page, "k", "n", "d")
+    saving.wait()
+    with page.expect_event("dialog") as asked:
+        page.close(run_before_unload=True)
+    asked.value.dismiss()
+    saving.release()
+    assert settled(page, file) == {"demo_0": {"verdict": "keep"}, "demo_1": {"verdict": "drop"}}
 
 
 def test_labels_are_set_edited_removed_and_undone(page, viewer, file):

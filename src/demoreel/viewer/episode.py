@@ -1,10 +1,8 @@
 """Gather what an episode's page shows: its fields, its frames, and the sample that a model gets."""
 
 from collections import Counter
-from collections.abc import Iterable
 from contextlib import suppress
 from functools import lru_cache
-from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -33,7 +31,7 @@ from demoreel.viewer.state import ViewerState
 LONGEST_SIDE, _THUMBNAIL_SIDE = 1280, 192
 _MOST_CAMERAS = 6  # shown at first
 _MOST_META = 100
-_MOST_TEXTS = 1000
+_MOST_TASKS = 1000
 _LARGEST_EXACT = 2**53  # of the whole numbers in a float64
 
 
@@ -140,16 +138,9 @@ def describe_curves(episode: EpisodeView, key: str) -> tuple[dict[str, Any], lis
     return {"bytes": values.itemsize, "isSigned": stored.kind != "u", "problem": problem}, parts
 
 
-def describe_texts(state: ViewerState) -> dict[str, list[str]]:
-    """List the texts to suggest for a task and for a subtask: those of the marks first, and the most used first."""
-    marks = state.marks.of(state.ids).values()
-    tasks = [_most_used(mark["task"] for mark in marks), _most_used(state.tasks)]
-    subtasks = _most_used(text for mark in marks for _, _, text in mark["subtasks"])
-    return {"task": list(dict.fromkeys(chain(*tasks))), "subtask": subtasks}
-
-
-def _most_used(texts: Iterable[str | None]) -> list[str]:
-    return [text for text, _ in Counter(filter(None, texts)).most_common(_MOST_TEXTS)]
+def commonest_tasks(state: ViewerState) -> list[str]:
+    """List the recorded tasks that the editor suggests."""
+    return [text for text, _ in Counter(filter(None, state.tasks)).most_common(_MOST_TASKS)]
 
 
 def describe_bands(one_episode: View) -> list[dict[str, Any]]:

@@ -23,11 +23,11 @@ from demoreel.viewer.checking import BackgroundCheck
 from demoreel.viewer.episode import (
     LONGEST_SIDE,
     Cameras,
+    commonest_tasks,
     describe_bands,
     describe_curves,
     describe_episode,
     describe_left_out,
-    describe_texts,
 )
 from demoreel.viewer.guard import Guard, with_safe_headers
 from demoreel.viewer.model_input import describe_sample
@@ -113,6 +113,10 @@ def _add_dataset_routes(app: Flask, state: ViewerState) -> None:
     def marks() -> Response:
         return _answer(state.marks.of(state.ids))
 
+    @app.get("/api/tasks")
+    def tasks() -> Response:
+        return _answer(commonest_tasks(state))
+
     @app.get("/api/histograms")
     def histograms() -> Response:
         return _answer([asdict(found) for found in action_histograms(state.data)])
@@ -157,10 +161,6 @@ def _add_episode_routes(app: Flask, state: ViewerState) -> None:
     def sample(position: int) -> Response:
         step = _number("step", len(data[position]))
         return _answer(*describe_sample(data.select([position]), state.recipe, step))
-
-    @app.get("/api/texts")
-    def texts() -> Response:
-        return _answer(describe_texts(state))
 
     @app.get("/api/episode/<int:position>/mark")
     def mark(position: int) -> Response:

@@ -1,9 +1,15 @@
 // What keys and buttons can do to the episode in view. Each command gets the number of its input first.
 
+import { grouped } from "../findings.js";
 import * as changes from "./changes.js";
 
+function commonestFirst(texts) {
+  const groups = [...grouped(texts.filter(Boolean), String)];
+  return groups.sort(([, one], [, other]) => other.length - one.length).map(([text]) => text);
+}
+
 /** `view()` gives the parts of the page that belong to the episode which is open now. */
-export function makeCommands(review, view) {
+export function makeCommands(review, view, recordedTasks) {
   const { queue, editor } = review;
   const step = () => view().player.step;
   /** The editor opens on the mark that earlier keys have left, and gets what has been typed meanwhile. */
@@ -12,6 +18,7 @@ export function makeCommands(review, view) {
   const editSubtask = ([start, stop, text], replaced) => ({
     kind: "subtask",
     text,
+    earlier: commonestFirst(review.marks.flatMap(({ subtasks }) => subtasks.map((span) => span[2]))),
     steps: { start, stop, length: review.episode.length },
     removal: replaced !== null && "Remove",
     save: (input, text, start, stop) => review.change(input, changes.setSubtask([start, stop, text], replaced)),
@@ -31,6 +38,7 @@ export function makeCommands(review, view) {
       edit(() => ({
         kind: "task",
         text: review.mark.task ?? recorded,
+        earlier: [...new Set([...commonestFirst(review.marks.map(({ task }) => task)), ...recordedTasks])],
         removal: review.mark.task !== null && "Use the recorded task",
         save: (input, text) => review.change(input, () => ({ task: text && text !== recorded ? text : null })),
       }));

@@ -1,6 +1,5 @@
 // The dialog in which a task or a subtask is typed, with earlier texts to choose from.
 
-import { getJson } from "../api.js";
 import { element } from "../dom.js";
 
 const MOST_SUGGESTED = 6;
@@ -54,11 +53,9 @@ export class Editor {
     return this.#request !== null;
   }
 
-  /** `request`: its kind, text and any steps, the name of its removal, and `save(input, text, start, stop)`. */
-  async open(request) {
-    // First, or ↓ and Enter in quick succession would find nothing to choose. Typing works without them.
-    const texts = await getJson("texts").catch(() => ({}));
-    const { kind, text, steps, removal } = (this.#request = request);
+  /** `request`: its kind, text, earlier texts, any steps, its removal's name, and `save(input, text, start, stop)`. */
+  open(request) {
+    const { kind, text, earlier, steps, removal } = (this.#request = request);
     this.closed = new Promise((resolve) => (this.#onClosed = resolve));
     this.#title.textContent = this.#text.ariaLabel = TITLES[kind];
     this.#text.value = text;
@@ -68,7 +65,7 @@ export class Editor {
       Object.assign(this.#last, { value: steps.stop - 1, max: steps.length - 1 });
     }
     Object.assign(this.#remove, { hidden: !removal, textContent: removal || "" });
-    this.#earlier = texts[kind] ?? [];
+    this.#earlier = earlier;
     this.#suggest("");
     this.element.showModal();
     this.#text.select();

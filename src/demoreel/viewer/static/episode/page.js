@@ -10,10 +10,10 @@ import { loadEpisode, Review } from "./review.js";
 import { EpisodeView } from "./view.js";
 
 export async function show(body, query) {
-  const [first, marks] = await Promise.all([loadEpisode(query.get("id")), getJson("marks")]);
+  const [first, marks, tasks] = await Promise.all([loadEpisode(query.get("id")), getJson("marks"), getJson("tasks")]);
   if (first.leftOut) return showLeftOut(body, first);
   const review = new Review(first, marks);
-  const commands = makeCommands(review, () => view);
+  const commands = makeCommands(review, () => view, tasks);
   const heading = new Heading(review, commands);
   let view = new EpisodeView(first, commands);
   review.queue.onChange = () => heading.update();

@@ -46,6 +46,11 @@ export class Review {
     return this.#known.get(this.episode.id);
   }
 
+  /** Those of all episodes, as this tab last had them. */
+  get marks() {
+    return [...this.#known.values()];
+  }
+
   get canUndo() {
     return this.#done.some((entry) => !entry.failedAt);
   }
