@@ -140,6 +140,7 @@ def test_keys_do_what_is_expected_wherever_the_focus_is(page, viewer):
     page.keyboard.press("PageDown")
     expect(lanes.first).not_to_be_in_viewport()
     expect(page.get_by_role("slider")).to_have_value("1")
+    press(page, "Tab")  # after a click, Space would mean play
     heading.focus()
     page.keyboard.press("Space")
     expect(group(page, "wrench").locator(".value")).to_have_text("1")

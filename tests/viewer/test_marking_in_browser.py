@@ -129,9 +129,11 @@ def test_a_change_from_another_tab_is_shown_and_never_erased_unseen(page, hold, 
     expect(page.get_by_role("alert")).to_contain_text("Not saved: demo_1")
 
 
-def test_a_crossed_trim_names_its_cause_even_after_moving_on(page, viewer, file):
+def test_a_crossed_trim_names_its_cause_even_after_moving_on(page, hold, viewer, file):
     open_page(page, viewer.at("/episode?id=demo_0&step=3"))
+    saving = hold(MARK, "PUT")  # so that D comes before the message, and is no answer to it
     press(page, "o", "End", "i", "d", "n", "k")
+    saving.release()
     assert settled(page, file) == {"demo_0": {"verdict": "drop", "stop": 4}, "demo_1": {"verdict": "keep"}}
     expect(page.get_by_role("alert")).to_contain_text("demo_0. It would end at step 3, before it starts at step 29.")
     press(page, "Escape")
