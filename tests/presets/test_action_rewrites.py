@@ -19,7 +19,7 @@ from builders.open_x import LAYOUTS, STEPS, episode
 from demoreel.dataset.view import view_of
 from demoreel.formats.pack.manifest import MANIFEST
 from demoreel.formats.recorders import entries_of
-from demoreel.viewer.episode import describe_sample
+from demoreel.viewer.model_input import describe_sample
 
 ORIGINALS = json.loads(Path(__file__).with_name("open_x_actions.json").read_text())
 ONE_STEP = {"octo": {"window_size": 1, "action_horizon": 1}, "openvla": {}}
