@@ -70,15 +70,17 @@ class Chromium:
     def page(self):
         """Make a page that shares no storage, cookie or channel with any other."""
         self._require_no_hang()
-        with self._killed_after(self._seconds_to_end):
+        with self._killed_after(self._seconds_to_start):
             context = self._browser.new_context(viewport={"width": 1280, "height": 720})
             context.set_default_timeout(1000 * PATIENCE)
+            page = context.new_page()
+        with self._killed_after(self._seconds_to_end):
             try:
-                yield context.new_page()
+                yield page
             finally:
-                with suppress(playwright.Error):  # the browser has been killed
-                    for page in context.pages:  # or a route's error would be raised in the next test
-                        page.unroute_all(behavior="ignoreErrors")
+                if not self._has_hung:  # a call that begins as the browser dies may never return
+                    for one in context.pages:  # or a route's error would be raised in the next test
+                        one.unroute_all(behavior="ignoreErrors")
                     context.close()
 
     def _require_no_hang(self):
