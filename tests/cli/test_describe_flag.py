@@ -20,6 +20,7 @@ ARGUMENTS = {
     "embed": ["OUT", "--encoder", "resnet18"],
     "export": ["out.gif"],
     "pack": ["OUT"],
+    "repair": ["OUT"],
     "view": ["--no-browser"],
 }
 TAKING_A_DATASET = [

@@ -93,6 +93,7 @@ CAMERA_FAULTS = {
     "stalled": ("still-camera", False, lambda one: {"top": during(one["top"], 14, 33, one["top"][14])}),
     "backwards": ("mismatched-camera", False, lambda one: {"top": one["top"][::-1]}),
     "another's": ("mismatched-camera", False, lambda _: {"top": demonstration(2, True)["top"]}),
+    "shuffled": ("mismatched-camera", False, lambda one: {"top": np.random.default_rng(0).permutation(one["top"])}),
     "another scene": ("odd-view", False, lambda one: {"top": np.roll(one["top"], 8, axis=2)}),
 }
 
@@ -139,6 +140,76 @@ def test_an_episode_that_says_it_failed_is_a_suspect():
     assert [one.episode for one in dr.check(data).findings if one.code == "failed"] == ["episode_3"]
     assert [one.id for one in dr.rank(data).without_suspects()] == [one.id for one in data if one.id != "episode_3"]
     assert len(dr.rank(data).without_suspects(min_score=50)) == 10
+
+
+def test_check_finds_the_one_episode_among_many_that_states_an_outcome():
+    data = dr.from_episodes([{"action": noise((3, 2)) + number} for number in range(40)])
+    findings = dr.check(data.edit(set_meta={1: {"failed": True}})).findings
+    assert [one.episode for one in findings if one.code == "failed"] == ["episode_1"]
+
+
+@pytest.mark.parametrize("witness", [lambda state: np.sin(state[:, :2].cumsum(axis=1) / 3), np.copy])
+def test_a_state_must_agree_with_the_fields_that_tell_the_same(witness):
+    episodes = [{"state": one["state"], "eef_pos": witness(one["state"])} for one in demonstrations(12)]
+    assert not suspects(dataset(episodes))
+    episodes[7]["state"][20:40, 1] -= 3 * np.hanning(20)
+    worst, second, *_ = dr.rank(dataset(episodes)).episodes
+    (reason,) = [reason for reason in worst.reasons if reason.code == "inconsistent-state"]
+    assert worst.id == BAD and 20 <= reason.step < 30 < reason.stop <= 40 and not second.reasons
+
+
+@pytest.mark.parametrize("seed", [0, 5, 10, 15])
+def test_five_good_episodes_are_no_suspects_by_chance(seed):
+    episodes = [demonstration(seed + number) for number in range(5)]
+    for number, one in enumerate(episodes):
+        one["target_pos"] = np.full((len(one["state"]), 2), [0.3, 0.3, 0.31, 0.2, 0.4][number])
+    assert not suspects(dataset(episodes))
+
+
+def test_a_gripper_that_stops_on_what_it_holds_follows_its_action():
+    episodes = demonstrations()
+    for one in episodes:
+        one["action"][:, 3] = np.clip(np.arange(len(one["action"])) / 8 - 4, 0, 1)
+        one["state"] = follow(one["action"])
+    episodes[7]["state"][:, 3] = episodes[7]["state"][:, 3].clip(0, 0.6)
+    assert "unfollowed-action" not in suspects(dataset(episodes)).get(BAD, ())
+
+
+def test_an_arm_that_waits_is_not_saturated():
+    waits = with_fault(lambda one: {key: values[np.arange(-30, 62).clip(0)] for key, values in one.items()})
+    assert "frozen-values" in suspects(waits)[BAD] and "saturated" not in suspects(waits)[BAD]
+
+
+def test_a_lag_is_named_only_if_it_explains_the_misfit():
+    codes = suspects(with_fault(lambda one: {"state": during(one["state"], 8, 36, one["state"][8])}))[BAD]
+    assert "unfollowed-action" in codes and "other-lag" not in codes
+
+
+def test_what_all_episodes_of_a_rare_task_share_is_no_fault():
+    episodes = [one | {"task": "wipe"} for one in demonstrations(14)]
+    for one in episodes[11:]:
+        one |= commanded(lambda action: np.add(action, [3, 0, 0, 0]))(one) | {"task": "pour"}
+    assert not suspects(dataset(episodes))
+    episodes[10] |= {"task": "pour"}
+    assert set(suspects(dataset(episodes))) == {"episode_11", "episode_12", "episode_13"}
+
+
+def test_a_few_dropped_steps_make_no_suspect():
+    def recorded(lost):
+        time = np.delete(np.arange(600 + lost) / 20, np.s_[300 : 300 + lost])
+        return {"action": np.sin(np.linspace(0, 5 + lost, 600))[:, None], "timestamp": time}
+
+    data = dr.from_episodes([recorded(2), recorded(40)], fps=20)
+    assert [one.code for one in dr.check(data).findings].count("dropped-frames") == 2
+    assert suspects(data) == {"episode_1": {"dropped-frames"}}
+
+
+def test_holes_in_the_state_are_suspect_unless_every_episode_has_them():
+    for count, kept in ((6, 4), (10, 10)):
+        episodes = demonstrations()
+        for one in episodes[:count]:
+            one["state"][:, 2] = np.nan
+        assert len(dr.rank(dataset(episodes)).without_suspects()) == kept
 
 
 def test_episodes_are_compared_within_their_task():

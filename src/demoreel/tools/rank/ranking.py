@@ -15,6 +15,7 @@ from demoreel.tools.check import damage
 from demoreel.tools.check.checking import examine, result_of
 from demoreel.tools.check.report import CheckResult, Finding
 from demoreel.tools.rank.results import SUSPECT, RankedEpisode, RankResult, Reason
+from demoreel.tools.survey.subject import Subject
 from demoreel.tools.survey.surveying import Survey
 
 _DAMAGED_SCORE = 100  # above any sum of comparisons, each of which is at most `_HIGHEST_SCORE`
@@ -31,6 +32,7 @@ _WARNING_SCORES = {
 }
 # A reason that more than this share of the episodes have counts for little, so that it does not bury the rare ones.
 _COMMON_PAST, _COMMON_WEIGHT = 0.4, 0.02
+_DROPPED_PAST = 0.01  # of an episode's steps. A real recorder loses a few.
 _FURTHER_REASONS = 0.5  # their weight beside the strongest, since one fault often shows in several ways
 # A reason is left out if the episode has another that explains it: a field in other units also lies elsewhere.
 _EXPLAINS = {
@@ -43,6 +45,8 @@ _EXPLAINS = {
         "odd-end",
         "unfollowed-action",
         "mismatched-camera",
+        "inconsistent-state",
+        "near-duplicate",
     },
     "empty-action": {"odd-range", "stuck-dimension", "stuck-gripper", "frozen-values", "offset", "unfollowed-action"},
     "duplicate-episode": {"near-duplicate"},
@@ -76,7 +80,7 @@ def rank(
     reasons: dict[str, list[Reason]] = {name: [] for name in survey.ids}
     with np.errstate(all="ignore"):  # the values may be anything
         in_frames = result_of(survey.subject, list(damage.other_frames(survey.subject, survey.glances)))
-        for name, reason in _from_findings([*checked.findings, *in_frames.findings], len(survey.ids)):
+        for name, reason in _from_findings([*checked.findings, *in_frames.findings], survey.subject):
             reasons.setdefault(name, []).append(reason)
         highest = np.zeros(len(survey.ids))  # which orders the episodes that have no reason
         for evidence in survey.evidence() if survey.ids else ():
@@ -101,17 +105,29 @@ def _is_common(count: int, episodes: int) -> bool:
     return count > max(2, _COMMON_PAST * episodes)
 
 
-def _from_findings(findings: list[Finding], episodes: int) -> Iterator[tuple[str, Reason]]:
+def _from_findings(findings: list[Finding], subject: Subject) -> Iterator[tuple[str, Reason]]:
     """Yield an episode's id and a reason for each error, and for each warning that sets it apart from the rest."""
-    counts = Counter((one.code, one.field) for one in findings)
+    counts, episodes = Counter((one.code, one.field) for one in findings), len(subject.episodes)
     everywhere = {(one.code, one.field) for one in findings if one.episode is None and one.code == "black-camera"}
+    lengths = dict(zip(subject.source.ids, subject.source.lengths.tolist(), strict=True))
+    trained_on = (*subject.data.roles.action, *subject.data.roles.state)
+
+    def score_of(one: Finding, episode: str) -> float:
+        count = counts[one.code, one.field]
+        if one.severity == "error":
+            return _DAMAGED_SCORE
+        if _is_common(count, episodes) or (one.code, one.field) in everywhere:
+            # What many have is how the data is, unless they are copies, or lack values that others have.
+            has_holes = one.code == "non-finite-value" and one.field in trained_on and count < episodes
+            return SUSPECT * (has_holes or one.code == "duplicate-episode")
+        if one.code == "jump" and one.field not in trained_on:  # an object may well be knocked over
+            return 0
+        if one.code == "dropped-frames" and one.numbers.get("steps", math.inf) < _DROPPED_PAST * lengths[episode]:
+            return 0
+        return _WARNING_SCORES.get(one.code, 0)
+
     for one in findings:
-        score = _WARNING_SCORES.get(one.code, 0)
-        # What many have is how the data is, unless they are copies.
-        if _is_common(counts[one.code, one.field], episodes) or (one.code, one.field) in everywhere:
-            score = SUSPECT * (one.code == "duplicate-episode")
-        score = _DAMAGED_SCORE if one.severity == "error" else score
-        if score and one.episode is not None:
+        if one.episode is not None and (score := score_of(one, one.episode)):
             steps = one.numbers["steps"] if one.code == "frozen-camera" else 1
             text = f"In {one.field!r}: {one.text}" if one.field else one.text
             stop = None if one.step is None else one.step + steps
@@ -124,7 +140,7 @@ def _reason(problem: Problem, score: float) -> Reason:
 
 def _ranked(name: str, reasons: list[Reason], slight: float) -> RankedEpisode:
     reasons = sorted(dict.fromkeys(reasons), key=lambda reason: -reason.score)
-    first, *rest = [reason.score for reason in reasons] or [slight]
+    first, *rest = [reason.score for reason in reasons] + [slight] * (slight < SUSPECT)
     is_damaged = first >= _DAMAGED_SCORE
     score = math.hypot(first, *(_FURTHER_REASONS * one for one in rest if not is_damaged or one < _DAMAGED_SCORE))
     explained = {code for reason in reasons for code in _EXPLAINS.get(reason.code, ())}

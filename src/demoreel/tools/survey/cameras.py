@@ -11,7 +11,7 @@ from functools import cached_property, partial
 import numpy as np
 
 from demoreel.errors import Problem
-from demoreel.tools.survey.duplicates import nearest
+from demoreel.tools.survey.duplicates import ORIGINAL_SCORE, nearest
 from demoreel.tools.survey.glances import BLACK_UP_TO, SAMPLED_AT, SIDE, Glance, sampled_steps
 from demoreel.tools.survey.peers import (
     BULK,
@@ -20,6 +20,7 @@ from demoreel.tools.survey.peers import (
     Evidence,
     Peers,
     damped,
+    doubt,
     quantile,
     scores_of,
 )
@@ -49,6 +50,7 @@ _SAME_WITHIN = 0.1  # of the usual distance to the nearest episode, for frames t
 _RIDGE = 0.1  # of the kernel regression from states to frames, whose kernel is 1 for equal states
 _PREDICTS_PAST = 0.25  # the cosine from which on the state tells enough of what a camera sees
 _LEAST_MATCH, _LEAST_PACE = 0.08, 0.02  # of a cosine, and of a distance between unit vectors
+_BORROWED_SCORE = 5
 _SCENE_WEIGHT = 0.7  # good demonstrations differ in their scenes too
 
 
@@ -98,14 +100,7 @@ class Camera:
     def sketches(self) -> np.ndarray:
         """The grey frames at a quarter of their side."""
         blocks = self.frames.reshape(*self.frames.shape[:2], 4, SIDE // 4, 4, SIDE // 4 * 3)
-        return self.known(blocks.mean(axis=(3, 5), dtype=np.float32).reshape(len(blocks), -1))
-
-    @cached_property
-    def twins(self) -> tuple[np.ndarray, np.ndarray]:
-        """Each episode's nearest, and a flag if their frames are as good as the same."""
-        others, distances = nearest(self.sketches)
-        usual = quantile(np.where((distances > 0) & np.isfinite(distances), distances, np.nan), BULK)
-        return others, distances <= _SAME_WITHIN * np.nan_to_num(usual)
+        return np.asarray(blocks.mean(axis=(3, 5), dtype=np.float32))
 
 
 def _directions(pictures: np.ndarray) -> np.ndarray:
@@ -166,7 +161,7 @@ class Cameras:
         is_usual_then = fit < 2 * quantile(camera.distance, BULK)
         # Some change always helps a picture that is like no other, but leaves most of the difference.
         explains = is_usual_then | (2 * gain > np.log(camera.distance / quantile(camera.distance, BULK)))
-        scores = gain.clip(0) / math.log(_BETTER_BY) * explains
+        scores = gain.clip(0) / math.log(_BETTER_BY) / doubt(self._peers.count) * explains
         is_sure = (gain > math.log(_SURELY_BETTER_BY)) & is_usual_then & (len(camera.seen) >= FEWEST_PEERS)
 
         def explain(at: int) -> Problem:
@@ -253,11 +248,10 @@ class Cameras:
         found = self._peers.deviation(np.where(quantile(matches, 0.5) > _PREDICTS_PAST, matches, np.nan), _LEAST_MATCH)
         paces = self._peers.deviation(_pace_errors(camera, states), _LEAST_PACE)
         scores = np.maximum(scores_of(-found.z), damped(scores_of(paces.z)))
-        others, is_twin = camera.twins
+        others, is_twin = _twins(camera, states)
         # Of two episodes with the same frames and other states, the frames belong to the one that they fit better.
-        differs = np.nan_to_num(abs(states - states[others])).mean(axis=(1, 2)) > _SAME_WITHIN if states.size else False
-        fit = np.nan_to_num(matches) - np.arange(len(matches)) * 1e-9
-        is_borrowed = is_twin & differs & (fit < fit[others]) & (is_twin.mean() <= 2 * (1 - BULK))
+        fit = np.nan_to_num(matches) - np.nan_to_num(paces.values[:, 0])
+        is_borrowed = is_twin & ((fit < fit[others]) | ((fit == fit[others]) & (np.arange(len(fit)) > others)))
 
         def explain(at: int) -> Problem:
             text = f"What {camera.key!r} shows does not go with the robot's state as it does in other episodes."
@@ -265,18 +259,36 @@ class Cameras:
                 text = f"{camera.key!r} has the frames of episode {self._ids[others[at]]}, whose states are different."
             return Problem(text, "mismatched-camera", field=camera.key)
 
-        return Evidence(np.maximum(scores, FEWEST_PEERS * is_borrowed), explain)
+        return Evidence(np.maximum(scores, np.where(is_borrowed, _BORROWED_SCORE, ORIGINAL_SCORE * is_twin)), explain)
+
+
+def _twins(camera: Camera, states: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """For each episode, return another, and a flag if that has the same frames though its states are different.
+
+    Episodes of different lengths are sampled at different steps, so it is enough that both ends are the very same.
+    """
+    found, is_twin = np.arange(len(states)), np.zeros(len(states), bool)
+    for frames, within in (([0, -1], 0), (slice(None), _SAME_WITHIN)) if states.size else ():
+        others, distances = nearest(camera.known(camera.sketches[:, frames].reshape(len(states), -1)))
+        usual = quantile(np.where((distances > 0) & np.isfinite(distances), distances, np.nan), BULK)
+        is_same = distances <= within * np.nan_to_num(usual)
+        if is_same.mean() <= 2 * (1 - BULK):  # or else the camera sees little of the robot
+            is_same &= np.nan_to_num(abs(states - states[others]))[:, frames].mean(axis=(1, 2)) > _SAME_WITHIN
+            found, is_twin = np.where(is_same, others, found), is_twin | is_same
+    return found, is_twin
 
 
 def _pace_errors(camera: Camera, states: np.ndarray) -> np.ndarray:
     """Measure how far the changes between an episode's frames are from being in proportion to those of its state.
 
-    This needs no other episode of the same scene.
+    The second column is the part of that by which neighbouring frames differ too much, as they do out of order. This
+    needs no other episode of the same scene.
     """
     (first, second), seen = _PAIRS, camera.differences
     moved = np.sqrt(np.linalg.norm(states[:, first] - states[:, second], axis=2))  # pictures soon differ all they can
     seen, moved = (own / np.linalg.norm(own, axis=1, keepdims=True) for own in (seen, moved))
-    return camera.known(np.linalg.norm(seen - moved, axis=1))
+    disorder = (seen - moved)[:, second - first == 1].mean(axis=1) - (seen - moved)[:, second - first > 1].mean(axis=1)
+    return camera.known(np.column_stack([np.linalg.norm(seen - moved, axis=1), disorder]))
 
 
 def _matches(camera: Camera, states: np.ndarray) -> np.ndarray:

@@ -16,14 +16,13 @@ class Comparison:
 
     def __init__(self, signals: Signals, extents: Extents, peers: Peers) -> None:
         self._signals, self._of, self._peers = signals, extents, peers
-        self._is_smooth = signals.is_live & ~signals.is_switch & ~signals.is_gripper
         self._weights = np.where(signals.has_role, 1, _NO_ROLE_WEIGHT)
 
     def _with_fields(self, logs: np.ndarray) -> np.ndarray:
         """Append a column for each field: its smooth dimensions' mean, which varies less than any one of them."""
         means = []
         for place in self._signals.places.values():
-            own = logs[:, place][:, self._is_smooth[place]]
+            own = logs[:, place][:, self._signals.is_smooth[place]]
             means.append(own.mean(axis=1) if own.shape[1] > 1 else np.full(len(logs), np.nan))
         return np.column_stack([logs, *means])
 

@@ -21,7 +21,7 @@ _SHARED_ROWS = 5  # of those. One or two can be a home pose.
 _NEAR_WITHIN = 0.15  # of the dimensions' scales
 _NEARER_BY = 4  # times nearer than episodes usually are to their nearest
 _COPY_SCORE = 8.0
-_ORIGINAL_SCORE = 0.99  # no suspect, but the next to look at, since it may be the copy after all
+ORIGINAL_SCORE = 0.99  # no suspect, but the next to look at, since it may be the copy after all
 _SHAKIER_BY = 1.02  # times. A smaller difference does not show which of two has had noise added.
 _OTHER_SCENE_WEIGHT = 0.25  # the same motion in another scene may be meant, as when it is rendered again
 
@@ -121,7 +121,7 @@ class Duplicates:
             if is_tie and roughness[original] > _SHAKIER_BY * roughness[copy]:
                 original, copy = copy, original
             score *= 1 if same_scene(original, copy) else _OTHER_SCENE_WEIGHT
-            scores[original] = max(scores[original], min(score, _ORIGINAL_SCORE))
+            scores[original] = max(scores[original], min(score, ORIGINAL_SCORE))
             if score > scores[copy]:
                 scores[copy], originals[copy] = score, subject.source.ids[subject.episodes[original]]
         return Evidence(scores, lambda at: Problem(text.format(originals[at]), "near-duplicate"))

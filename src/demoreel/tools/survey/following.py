@@ -11,8 +11,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from demoreel.dataset.field import holds_rotation
 from demoreel.errors import Problem, counted
 from demoreel.tools.survey.comparison import sentence, stretch_of
+from demoreel.tools.survey.fitting import fit, moments_of
 from demoreel.tools.survey.peers import BULK, FEWEST_PEERS, FEWEST_TO_COMPARE, Evidence, Peers, quantile, scores_of
 from demoreel.tools.survey.signals import Curves, Signals
 
@@ -23,14 +25,15 @@ _PAIRED_PAST = 0.45  # the correlation from which on a state is taken to answer 
 _LEVELS_PAST = 0.6  # the same for the values themselves, which agree more by chance
 _FEWEST_STEPS = 8  # below which a correlation means nothing
 _MOST_SKIPPED = 0.1  # of an episode's steps
-_REFITS = 3  # each leaves out the episodes that fitted worst
-_RIDGE = 1e-6  # keeps the fit defined where actions of neighbouring steps are equal
 _EXACT_WITHIN = 0.03  # of a usual step's change. A simulator's errors are smaller, and differences there mean nothing.
 _LEAST_ERROR, _LEAST_LAG = 0.15, 0.15  # the least standard deviations: of a logarithm, and in steps
 _LEAST_BIAS = 0.08  # of a target's scale, or of a delta's usual step
 _MATCHED_PAST = 0.25  # of the usual motion. Where action and state hardly move, their noise need not agree.
+_RESTORED_WITHIN = 2  # times the usual misfit, at an episode's own lag, for that lag to be what is wrong
 _UNRELATED_SCORE = 5
 _WEIGHT = 1.3  # a robot answers its commands in the same way whatever it is doing, so a difference here says much
+_GRIPPER_BELOW = 0.5  # of the usual match. A gripper that has closed on a thing still matches better.
+_ROTATION_WEIGHT = 0.6  # what a delta does to an orientation depends on that orientation, which the model ignores
 # Near certain: the peers' states track their actions closely, and this one at no lag.
 _TRACKS_PAST, _UNRELATED_BELOW, _SURE_STEPS = 0.8, 0.3, 30
 
@@ -102,6 +105,12 @@ class Following:
             _fit(sample, self._inputs(sample, pair), sample.changes[:, pair.state]) for pair in self._pairs
         ]
         self._levels = [_fit(sample, _target(sample, pair), sample.values[:, pair.state]) for pair in self._pairs]
+        # A gripper stops on what it holds, which no model of its commands can know.
+        is_grip = signals.is_gripper | (signals.is_switch & signals.is_action)
+        self._is_arm = np.array([not is_grip[[pair.action, pair.state]].any() for pair in self._pairs], bool)
+        self._is_arm |= not self._is_arm.any()
+        turns = [holds_rotation(signals.meanings[pair.state]) and not pair.is_target for pair in self._pairs]
+        self._trust = np.where(turns, _ROTATION_WEIGHT, 1)
         self._error, self._bias, self._match = (np.full(shape, np.nan) for _ in range(3))
         self._cosines = np.full((shape[0], len(_SHIFTS)), np.nan, np.float32)
 
@@ -119,15 +128,18 @@ class Following:
         drives, changes = self._agreement.motions(curves)
         sizes = np.sqrt(curves.mean(drives**2) * curves.mean(changes**2))
         self._match[at] = np.where(sizes > _MATCHED_PAST, curves.mean(drives * changes) / sizes, np.nan)
-        self._cosines[at] = _cosines(curves, drives, changes) * is_long
+        self._cosines[at] = _cosines(curves, drives[:, self._is_arm], changes[:, self._is_arm]) * is_long
 
     def evidence(self, peers: Peers) -> Iterator[Evidence]:
         if not self._pairs:
             return
         (z, is_offset, scores), (lag, late) = self._errors_scores(peers), self._lag_scores(peers)
+        # Some lag always suits best, also in an episode whose fault is another.
+        misfit = 1 - self._cosines.max(axis=1)
+        is_restored = misfit < _RESTORED_WITHIN * (peers.usual(misfit) + _EXACT_WITHIN)
 
         def explain(at: int) -> Problem:
-            if late[at] >= min(1, scores[at]):
+            if late[at] >= scores[at] or (late[at] >= 1 and is_restored[at]):
                 return self._explain_lag(lag.item(at))
             which = int(z[at].argmax())
             return self._explain_error(at, which, is_offset[at, which])
@@ -136,16 +148,16 @@ class Following:
 
     def _errors_scores(self, peers: Peers) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Return for each episode and pair a distance and whether it is an offset, and a score for each episode."""
-        # A gripper stops on what it holds, which no model of its commands can know.
-        is_arm = ~self._signals.is_gripper[self._states]
-        is_arm |= not is_arm.any()
+        is_arm = self._is_arm
         logs = np.log(np.hypot(self._error, _EXACT_WITHIN))
         misfits = np.log(1 + _EXACT_WITHIN - np.column_stack([self._match, self._cosines[:, _SHIFTS == 0]]))
         worse = peers.deviation(np.column_stack([logs, logs[:, is_arm].mean(axis=1)]), _LEAST_ERROR).z.clip(0)
         poorer = peers.deviation(misfits, 2 * _LEAST_ERROR).z.clip(0)
         # A brisk episode has larger errors, and a gentle one a poorer match. A fault shows in both.
         z = np.maximum(worse, (worse + np.minimum(poorer, 3 * worse + 2)) / math.sqrt(2))
-        biased = abs(peers.deviation(self._bias, _LEAST_BIAS).z) * is_arm
+        z[:, :-1] *= is_arm | (self._match < _GRIPPER_BELOW * peers.usual(self._match))
+        biased = abs(peers.deviation(self._bias, _LEAST_BIAS).z) * is_arm * self._trust
+        z[:, :-1] *= self._trust
         scores = np.maximum.reduce([scores_of(z[:, :-1]), scores_of(z[:, -1]), scores_of(biased)])
         return (
             np.maximum(z[:, :-1], biased),
@@ -245,21 +257,8 @@ def _target(curves: Curves, pair: _Pair) -> np.ndarray:
     return np.column_stack([curves.shifted(curves.values[:, pair.action], pair.lag), np.ones(len(curves.values))])
 
 
-def _fit(sample: Curves, inputs: np.ndarray, changes: np.ndarray) -> np.ndarray:
-    """Fit least squares to the episodes that agree, starting from those of a usual size."""
-    table = np.column_stack([inputs, changes])
-    squares = np.stack([rows.T @ rows / len(rows) for rows in np.split(table, sample.edges[1:-1])])
-    squares = squares[np.isfinite(squares).all(axis=(1, 2))]
-    sizes = np.log(squares.diagonal(axis1=1, axis2=2) + np.finfo(float).tiny)
-    errors = abs(sizes - np.median(sizes, axis=0)).sum(axis=1)
-    weights = np.zeros(inputs.shape[1])
-    for _ in range(_REFITS):
-        total = squares[errors <= quantile(errors, BULK)].sum(axis=0)
-        normal = total[:-1, :-1] + _RIDGE * np.diag(total.diagonal()[:-1])
-        weights = np.linalg.lstsq(normal, total[:-1, -1], rcond=None)[0]
-        residual = np.append(weights, -1)
-        errors = squares @ residual @ residual
-    return weights
+def _fit(sample: Curves, inputs: np.ndarray, output: np.ndarray) -> np.ndarray:
+    return fit(moments_of(sample, inputs, output), inputs.shape[1])[:, 0]
 
 
 def _cosines(curves: Curves, drives: np.ndarray, changes: np.ndarray, shifts: np.ndarray = _SHIFTS) -> np.ndarray:

@@ -30,6 +30,7 @@ _UNUSUAL_LENGTH_PAST = 3  # times the median length, or its reciprocal
 _EMPTY_SCORE, _STUCK_GRIPPER_SCORE, _STUCK_SCORE = 10, 4, 3
 # Good demonstrations differ in where and how long they work, so these say less than the same distance elsewhere.
 _PLACE_WEIGHT, _END_WEIGHT = 0.8, 0.6
+_CUT_BELOW = 0.8  # of the usual length. An episode that is this short too may have been cut, and counts in full.
 _ONE_DIMENSION_PAST = 5  # times its usual size, below which one dimension may only have had more to do
 _COMMON_STUCK = 0.22  # the share of the other episodes with a dimension at rest, at which that is no longer odd
 
@@ -66,6 +67,8 @@ class Motion(Comparison):
         # A command for one step says nothing of where the robot is, and neither does a speed.
         is_change = np.array([one.motion in ("delta", "velocity") for one in signals.meanings], bool)
         self._is_place = ~is_change & ~signals.is_switch
+        # What has no role and stays where it is, as a target does, is put elsewhere by design.
+        self._place_weights = self._weights * (signals.has_role | signals.is_live)
 
     def near_certain(self) -> Iterator[Evidence]:
         yield from (self._other_units(), self._empty_action())
@@ -180,7 +183,9 @@ class Motion(Comparison):
         mean, low, high, start = (self._peers.deviation(own, least) for own in (of.mean, of.low, of.high, of.start))
         is_shifted = (low.excess * mean.excess > 0) & (high.excess * mean.excess > 0)
         z = np.median(abs(np.stack([mean.z, low.z, high.z])), axis=0) * is_shifted
-        z = np.minimum(z, 2 * (start.z * np.sign(mean.z)).clip(0)) * self._weights  # and it is there from the start
+        z = (
+            np.minimum(z, 2 * (start.z * np.sign(mean.z)).clip(0)) * self._place_weights
+        )  # and it is there from the start
 
         def explain(at: int) -> Problem:
             column = int(z[at].argmax())
@@ -195,13 +200,14 @@ class Motion(Comparison):
     def _odd_range(self) -> Evidence:
         signals = self._signals
         found = self._peers.deviation(self._with_fields(self._log(self._range))[:, signals.width :], _LEAST_SIZE / 4)
+        z = abs(found.z) * self._weights[[place.start for place in signals.places.values()]]
 
         def explain(at: int) -> Problem:
-            which = int(abs(found.z[at]).argmax())
+            which = int(z[at].argmax())
             key, share = list(signals.places)[which], math.exp(found.excess[at, which])
             return Problem(f"{key!r} moves over {share:.0%} of the range that is usual.", "odd-range", field=key)
 
-        return Evidence(damped(_PLACE_WEIGHT * scores_of(abs(found.z))), explain)
+        return Evidence(damped(_PLACE_WEIGHT * scores_of(z)), explain)
 
     def _odd_end(self, values: np.ndarray, code: str) -> Evidence:
         signals = self._signals
@@ -209,7 +215,7 @@ class Motion(Comparison):
         found = self._peers.deviation(values, (_LEAST_START if is_start else _LEAST_PLACE) * signals.scale)
         is_state = ~signals.is_action if (signals.is_live & ~signals.is_action).any() else signals.is_action
         is_judged = is_start | (self._is_place & is_state)
-        z = abs(found.z) * is_judged * self._weights
+        z = abs(found.z) * is_judged * self._place_weights
 
         def explain(at: int) -> Problem:
             column = int(z[at].argmax())
@@ -220,4 +226,6 @@ class Motion(Comparison):
             )
             return Problem(text, code, field=signals.keys[column], step=step, stop=step + 1)
 
-        return Evidence(damped((_PLACE_WEIGHT if is_start else _END_WEIGHT) * scores_of(z)), explain)
+        is_short = signals.lengths < _CUT_BELOW * self._peers.usual(signals.lengths.astype(float))
+        weights = np.where(is_short, 1, _PLACE_WEIGHT if is_start else _END_WEIGHT)
+        return Evidence(damped(weights * scores_of(z)), explain)

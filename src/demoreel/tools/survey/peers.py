@@ -15,6 +15,7 @@ _BULK_OF_NORMAL = 1.036  # that quantile of the absolute value of a standard nor
 # The standard deviations that make a suspect: of one measure, and more for each tenfold number of measures, among which
 # chance finds a larger distance.
 _FAR, _FAR_PER_TENFOLD = 3.8, 0.8
+_SHARED_BY = 3  # times the lowest score in a rare task, up to which its episodes are alike
 _PAST_BULK = 2.2  # where a measure has long tails in a dataset, a suspect is this many times as far out as the bulk
 
 
@@ -52,16 +53,14 @@ class Peers:
         members: dict[str, list[int]] = {}
         for position, task in enumerate(tasks):
             members.setdefault(task, []).append(position)
-        self.groups = [np.array(own) for own in members.values() if len(own) >= FEWEST_PEERS]
-        self.group_of = np.full(self.count, -1)
-        for number, group in enumerate(self.groups):
-            self.group_of[group] = number
+        self._groups = [np.array(own) for own in members.values() if len(own) >= FEWEST_PEERS]
+        self._rare = [np.array(own) for own in members.values() if 1 < len(own) < FEWEST_PEERS]
 
     def usual(self, values: np.ndarray, share: float = 0.5) -> np.ndarray:
         """Give each episode a quantile of `values` [episodes, ...] among its peers, or NaN if they are too few."""
         found = np.empty(values.shape)
         found[:] = quantile(values, share, FEWEST_TO_COMPARE)
-        for group in self.groups if len(self.groups) > 1 or (self.group_of < 0).any() else ():
+        for group in (group for group in self._groups if len(group) < self.count):
             own = quantile(values[group], share, FEWEST_PEERS)
             found[group] = np.where(np.isnan(own), found[group], own)
         return found
@@ -74,6 +73,13 @@ class Peers:
         spread = np.fmax(self.usual(distance, BULK), quantile(distance, BULK)) / _BULK_OF_NORMAL
         spread *= 1 + 2 / max(1, self.count)  # a spread that was measured on few is less sure, as with Student's t
         return Deviation(values, usual, np.nan_to_num((values - usual) / np.hypot(spread, least), posinf=0, neginf=0))
+
+    def excused(self, evidence: Evidence) -> Evidence:
+        """Lower the scores that all episodes of a rare task share, since that is how the task differs from the rest."""
+        scores = np.nan_to_num(evidence.scores).astype(float)
+        for group in self._rare if evidence.certain is None else ():
+            scores[group] /= max(1, _SHARED_BY * scores[group].min())
+        return evidence._replace(scores=scores)
 
 
 def quantile(values: np.ndarray, share: float, fewest: int = 1) -> np.ndarray:
@@ -95,4 +101,9 @@ def scores_of(z: np.ndarray) -> np.ndarray:
     """Turn distances [episodes, ...] into scores, by each episode's largest. Only positive distances count."""
     z = z.reshape(len(z), -1)
     largest, far = z.max(axis=1, initial=0), _FAR + _FAR_PER_TENFOLD * np.log10(max(1, z.any(axis=0).sum()))
-    return np.asarray(largest / max(far, _PAST_BULK * float(quantile(largest, BULK))))
+    return np.asarray(largest / max(far, _PAST_BULK * float(quantile(largest, BULK))) / doubt(len(z)))
+
+
+def doubt(episodes: int) -> float:
+    """Return by what to divide a score, since a few episodes show little of the variety that good ones have."""
+    return 1 + (FEWEST_PEERS / max(1, episodes)) ** 3

@@ -86,21 +86,17 @@ class Signals:
         scale: How much each dimension moves in a usual episode, which is the unit of its tolerances.
         is_live: A flag for each dimension that does more than tremble in a usual episode.
         is_switch: A flag for each dimension that mostly dwells at the ends of its range.
+        is_smooth: A flag for each live dimension that is neither a switch nor a gripper.
     """
 
-    def __init__(self, subject: Subject) -> None:
-        self.subject, roles = subject, subject.data.roles
-        usable = [key for key in subject.numeric if key not in subject.unreadable]
-        actions = [key for key in roles.action if key in usable] or ([subject.action] if subject.action else [])
-        states = [key for key in roles.state if key in usable and key not in actions]
-        others = [key for key in subject.signals if subject.is_robots(key) and not Hint.ACTION.search(key)]
+    def __init__(self, subject: Subject, keys: list[str]) -> None:
+        self.subject = subject
+        actions, states = _roles(subject)
         self.places: dict[str, slice] = {}
         self.width = 0
-        for key in dict.fromkeys([*actions, *states, *(others if actions or states or others else subject.signals)]):
-            width = math.prod(subject.source.columns[key].field.shape)
-            if key in (*actions, *states) or self.width + width <= _MOST_DIMENSIONS:
-                self.places[key] = slice(self.width, self.width + width)
-                self.width += width
+        for key in keys:
+            self.places[key] = slice(self.width, self.width + _width(subject, key))
+            self.width = self.places[key].stop
         self.keys = [key for key, place in self.places.items() for _ in range(place.start, place.stop)]
         self.is_action = np.array([key in actions for key in self.keys], bool)
         self.has_role = np.array([key in (*actions, *states) for key in self.keys], bool)
@@ -114,6 +110,7 @@ class Signals:
         self._learn_rotations()
         self._straighten(self.sample)
         self.scale, self.is_live, self.is_switch = self._learn_scales()
+        self.is_smooth = self.is_live & ~self.is_switch & ~self.is_gripper
 
     def blocks(self) -> Iterator[Curves]:
         """Read every episode that has steps."""
@@ -224,6 +221,39 @@ class Signals:
             is_opposed = products < -BULK * np.einsum("ij,ij->i", rotations, rotations)
             rotations *= np.where(is_opposed.cumsum() % 2, -1, 1)[:, None]
             rotations *= curves.to_rows(np.where(curves.mean(rotations) @ direction < 0, -1, 1))[:, None]
+
+
+def robots_fields(subject: Subject) -> list[str]:
+    """Choose the action, the state, and as many other fields of the robot as there is room for."""
+    actions, states = _roles(subject)
+    others = [key for key in subject.signals if subject.is_robots(key) and not Hint.ACTION.search(key)]
+    return _with_more(subject, [*actions, *states], others if actions or states or others else subject.signals)
+
+
+def witnesses(subject: Subject, judged: list[str]) -> list[str]:
+    """Add to fields of the state the others that may tell the same, such as a simulator's own."""
+    others = (key for key in filter(subject.is_float, subject.numeric) if key not in subject.unreadable)
+    return _with_more(
+        subject, judged, [key for key in others if not subject.is_action(key) and _width(subject, key) > 1]
+    )
+
+
+def _roles(subject: Subject) -> tuple[list[str], list[str]]:
+    roles, usable = subject.data.roles, set(subject.numeric) - subject.unreadable
+    actions = [key for key in roles.action if key in usable] or ([subject.action] if subject.action else [])
+    return actions, [key for key in roles.state if key in usable and key not in actions]
+
+
+def _with_more(subject: Subject, keys: list[str], others: list[str]) -> list[str]:
+    widths = {key: _width(subject, key) for key in keys}
+    for key in others:
+        if sum(widths.values()) + _width(subject, key) <= _MOST_DIMENSIONS:
+            widths[key] = _width(subject, key)
+    return list(widths)
+
+
+def _width(subject: Subject, key: str) -> int:
+    return math.prod(subject.source.columns[key].field.shape)
 
 
 def _place(block: Block, episodes: np.ndarray, curves: Curves, place: slice) -> None:

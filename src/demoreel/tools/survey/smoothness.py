@@ -8,8 +8,8 @@ import numpy as np
 from demoreel.errors import Problem, counted
 from demoreel.tools.survey.comparison import Comparison, about, longest_run, sentence, stretch_of
 from demoreel.tools.survey.peers import Evidence, Peers, scores_of
-from demoreel.tools.survey.signals import Signals, at_extremes
-from demoreel.tools.survey.summaries import Extents, Textures, repeats
+from demoreel.tools.survey.signals import Signals
+from demoreel.tools.survey.summaries import Extents, Textures, pinned_steps, repeats
 
 # The least standard deviations, which keep a very regular dataset from making a suspect of every small difference.
 _LEAST_SHAKE, _LEAST_JOLT = 0.15, 0.2  # of a logarithm, so about a share
@@ -39,7 +39,7 @@ class Smoothness(Comparison):
             key, name = self._named(column)
             curves, place = (
                 signals.episode(at),
-                [column] if column < signals.width else self._is_smooth & (np.array(signals.keys) == key),
+                [column] if column < signals.width else signals.is_smooth & (np.array(signals.keys) == key),
             )
             shakes = np.nansum(abs(curves.difference(curves.changes, 2) / signals.scale)[:, place], axis=1)
             start, stop = stretch_of(shakes)
@@ -69,13 +69,13 @@ class Smoothness(Comparison):
     def _saturated(self) -> Evidence:
         of, signals = self._textures, self._signals
         # Every curve has one lowest and one highest step.
-        shares = np.where(self._is_smooth & signals.is_action, of.pinned - 2 / signals.lengths[:, None], np.nan)
+        shares = np.where(signals.is_smooth & signals.is_action, of.pinned - 2 / signals.lengths[:, None], np.nan)
         found = self._peers.deviation(self._with_fields(shares.clip(0)), _LEAST_SHARE)
         usual = self._peers.usual(of.pinned)
 
         def explain(at: int) -> Problem:
             column = int(np.nan_to_num(found.excess[at, : signals.width]).argmax())
-            is_pinned = at_extremes(signals.episode(at), self._of.low[[at]], self._of.high[[at]])[:, column]
+            is_pinned = pinned_steps(signals, signals.episode(at), self._of.low[[at]], self._of.high[[at]])[:, column]
             start, stop = longest_run(is_pinned)
             text = (
                 f"{signals.name(column)} sits at an end of its range in {is_pinned.mean():.0%} of the steps, "
@@ -87,7 +87,7 @@ class Smoothness(Comparison):
 
     def _frozen(self) -> Evidence:
         signals = self._signals
-        keys = [key for key, place in signals.places.items() if self._is_smooth[place].any()]
+        keys = [key for key, place in signals.places.items() if signals.is_smooth[place].any()]
         steps = self._textures.frozen[:, [signals.places[key].start for key in keys]]
         found = self._peers.deviation(steps / signals.lengths[:, None], _LEAST_SHARE)
 

@@ -25,7 +25,7 @@ class Textures:
         speed: The mean size of a step's change.
         shake: The mean size of the change in that change.
         jolt: The largest such change.
-        pinned: The share of the steps at the episode's highest or lowest value, if those differ.
+        pinned: The share of `pinned_steps`.
         frozen: The most steps in a row in which the dimension's whole field repeats itself.
     """
 
@@ -39,13 +39,22 @@ class Textures:
         is_read, shakes = np.where(np.isnan(low), np.nan, 1), abs(curves.difference(curves.changes, 2))
         self.speed[at], self.shake[at] = curves.mean(abs(curves.changes)) * is_read, curves.mean(shakes) * is_read
         self.jolt[at] = curves.reduce(np.maximum, shakes) * is_read
-        self.pinned[at] = curves.mean(at_extremes(curves, low, high).astype(np.float32)) * is_read
+        self.pinned[at] = curves.mean(pinned_steps(self._signals, curves, low, high).astype(np.float32)) * is_read
         for place in self._signals.places.values():
             self.frozen[at, place] = curves.reduce(np.maximum, repeats(curves, place))[:, None] * is_read[:, place]
 
 
 def _unknown(signals: Signals, count: int) -> np.ndarray:
     return np.full((count, len(signals.lengths), signals.width), np.nan)
+
+
+def pinned_steps(signals: Signals, curves: Curves, low: np.ndarray, high: np.ndarray) -> np.ndarray:
+    """Flag the values at an end of their episode's range, but not while the arm waits to start or has arrived."""
+    moves = (abs(curves.changes[:, signals.is_action & signals.is_smooth]) > 0).any(axis=1)
+    first = curves.reduce(np.minimum, np.where(moves, curves.steps, len(curves.steps)))
+    last = curves.reduce(np.maximum, curves.steps * moves)
+    is_under_way = (curves.steps >= curves.to_rows(first) - 1) & (curves.steps <= curves.to_rows(last))
+    return np.asarray(at_extremes(curves, low, high) & is_under_way[:, None])
 
 
 def repeats(curves: Curves, place: slice) -> np.ndarray:
