@@ -4,7 +4,7 @@
 
 A trial plants one variant of one kind in k episodes, which is 1 to 3 and at most an eighth of the dataset. A planted
 episode is found if it is among the worst k + 1. A variant that does not apply, or changes nothing, is not counted.
-`--held-out` plants other variants with other seeds, which no threshold was chosen on.
+`--held-out` plants other variants with other seeds, and `--untouched` plants nothing and counts the suspects.
 """
 
 import argparse
@@ -307,7 +307,7 @@ def quantize(stds):
     return plant
 
 
-# For each kind: the variants on which the thresholds were chosen, and those that were held out.
+# For each kind: the variants on which the thresholds were chosen, and those that are run with --held-out.
 KINDS = {
     "failed": (
         {"success": lambda it: it.meta.update(success=False)},
@@ -417,19 +417,32 @@ def describe_miss(name, ranking):
     return f"place {place + 1}, score {own.score:.2f}; the worst: {', '.join(ahead)}"
 
 
+def count_suspects(given, data, rng):
+    """Print how many episodes of ten random selections of each size are suspects."""
+    for size in (size for size in (5, 10, 20) if size < len(data)):
+        chosen = (sorted(rng.permutation(len(data))[:size].tolist()) for _ in range(10))
+        count = sum(size - len(dr.rank(data.select(own)).without_suspects()) for own in chosen)
+        print(f"{given}: {count} of {10 * size} in selections of {size}", flush=True)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("paths", nargs="+")
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--first-seed", type=int, default=0)
     parser.add_argument("--held-out", action="store_true")
+    parser.add_argument("--untouched", action="store_true")
     parser.add_argument("--kinds", type=lambda text: text.split(","), default=list(KINDS))
     parser.add_argument("--misses", action="store_true", help="print each planted episode that was not found")
     options = parser.parse_args()
     warnings.simplefilter("ignore", dr.DataWarning)
     for given in options.paths:
         path, _, split = given.partition("::")
-        data = Copy(dr.open(demo_dataset() if path == "demo" else path, split=split or None))
+        opened = dr.open(demo_dataset() if path == "demo" else path, split=split or None)
+        if options.untouched:
+            count_suspects(given, opened, np.random.default_rng(options.first_seed))
+            continue
+        data = Copy(opened)
         results = defaultdict(list)
         for kind in options.kinds:
             for number, (name, variant) in enumerate(KINDS[kind][options.held_out].items()):
