@@ -90,7 +90,7 @@ def examine(survey: Survey, deep: bool, checksums: bool) -> CheckResult:
         for look in _VALUE_CHECKS:
             found += look(subject)
         found += damage.large_fields(subject, deep, survey.glances)
-        found += survey.warnings(deep)
+        found += survey.warnings()
     return result_of(subject, found)
 
 

@@ -34,7 +34,7 @@ class Survey:
         self.glances: Glances = {}
         self.ids = [subject.source.ids[episode] for episode in subject.episodes.tolist()]
 
-    def warnings(self, deep: bool) -> Iterator[Problem]:
+    def warnings(self) -> Iterator[Problem]:
         """Yield what is near certain, from the frames that have been seen so far."""
         found = list(self._near_certain(self._cameras())) if len(self.ids) >= FEWEST_PEERS else []
         for evidence in (*found, self._failures):
