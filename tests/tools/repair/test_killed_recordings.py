@@ -250,7 +250,7 @@ def test_no_table_is_read_if_two_orders_of_its_columns_fit(copy_of):
 @pytest.mark.parametrize("name", ["batched", "resumed"])
 def test_an_emptied_info_is_worked_out_from_the_other_files(copy_of, tmp_path, name):
     cut((source := copy_of(name)) / "meta/info.json", 0)
-    assert ["`demoreel repair`" in one.message for one in dr.check(source).findings] == [True]
+    assert ["`demoreel repair`" in one.remedy for one in dr.check(source).findings] == [True]
     result = repaired(source, tmp_path)
     assert takes_in(result) == [0, 1, 2] and "the names of dimensions" in result.lost[-1].why
     data = dr.open(result)

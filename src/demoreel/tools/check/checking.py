@@ -69,8 +69,9 @@ def _check_unopened(path: Location, format: str | None, error: DataError) -> Che
         root, format = locate(path, format)
     except DataError:
         raise error from None
-    # With any other error than that of no episode, the metadata that a repair starts from is lost.
-    can_repair = error.problem.code == "empty-episode" and bool(member_of(format, "read_salvaged", None))
+    # A killed recorder leaves no episode that opens, or an empty file where it was rewriting one.
+    is_killed = error.problem.code in ("empty-episode", "empty-file")
+    can_repair = is_killed and bool(member_of(format, "read_salvaged", None))
     report = CheckResult(root, None, problems, can_repair)
     if report.findings[0].severity != "error":
         return CheckResult(root, None, [*problems, Problem(f"{root} has no readable episode.", "damaged")], can_repair)
