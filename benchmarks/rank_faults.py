@@ -1,10 +1,10 @@
 """Plant faults in copies of datasets, and print how many of the planted episodes `rank` puts among the worst.
 
-    python benchmarks/rank_faults.py demo PATH PATH::SPLIT ... [--seeds 3] [--held-out] [--kinds units,lag] [--misses]
+    python benchmarks/rank_faults.py demo PATH PATH::SPLIT ... [--seeds 3] [--second-set] [--kinds units,lag] [--misses]
 
 A trial plants one variant of one kind in k episodes, which is 1 to 3 and at most an eighth of the dataset. A planted
 episode is found if it is among the worst k + 1. A variant that does not apply, or changes nothing, is not counted.
-`--held-out` plants other variants with other seeds, and `--untouched` plants nothing and counts the suspects.
+`--second-set` plants other variants with other seeds, and `--untouched` plants nothing and counts the suspects.
 """
 
 import argparse
@@ -307,7 +307,7 @@ def quantize(stds):
     return plant
 
 
-# For each kind: the variants on which the thresholds were chosen, and those that are run with --held-out.
+# For each kind: two sets of variants. The detectors were tuned on both.
 KINDS = {
     "failed": (
         {"success": lambda it: it.meta.update(success=False)},
@@ -430,7 +430,7 @@ def main():
     parser.add_argument("paths", nargs="+")
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--first-seed", type=int, default=0)
-    parser.add_argument("--held-out", action="store_true")
+    parser.add_argument("--second-set", action="store_true")
     parser.add_argument("--untouched", action="store_true")
     parser.add_argument("--kinds", type=lambda text: text.split(","), default=list(KINDS))
     parser.add_argument("--misses", action="store_true", help="print each planted episode that was not found")
@@ -445,9 +445,9 @@ def main():
         data = Copy(opened)
         results = defaultdict(list)
         for kind in options.kinds:
-            for number, (name, variant) in enumerate(KINDS[kind][options.held_out].items()):
+            for number, (name, variant) in enumerate(KINDS[kind][options.second_set].items()):
                 for seed in range(options.first_seed, options.first_seed + options.seeds):
-                    rng = np.random.default_rng([options.held_out, list(KINDS).index(kind), number, seed])
+                    rng = np.random.default_rng([options.second_set, list(KINDS).index(kind), number, seed])
                     try:
                         found, ranking = trial(data, variant, rng)
                     except NotApplicable:
