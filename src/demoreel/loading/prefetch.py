@@ -9,7 +9,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import Future
-from contextlib import closing, nullcontext, suppress
+from contextlib import ExitStack, closing, nullcontext, suppress
 from functools import partial
 from itertools import islice
 from time import perf_counter, thread_time
@@ -180,7 +180,9 @@ def prefetch(
             future.result()
         return finish()
 
-    with thread_pool(threads, waiting) as pool:  # it starts no thread until it is given a job
+    with ExitStack() as stack:
+        stack.callback(queue.clear)  # on Python 3.10, a closed generator's locals can outlive it in a reference cycle
+        pool = stack.enter_context(thread_pool(threads, waiting))  # it starts no thread until it is given a job
         while True:
             try:
                 jobs, finish = next(started)
