@@ -434,13 +434,13 @@ class _Filling(BatchReader):
         return _Load([], samples.tolist(), 0)
 
     def _admit(self, load: _Load) -> None:
-        def has_room() -> bool:
-            return self._memory.used + load.size <= self._limit + _OVERDRAFT_BYTES
+        def has_room(overdraft: int = 0) -> bool:
+            return self._memory.used + load.size <= self._limit + overdraft
 
         self._held |= {sample: {} for sample in load.samples}
         with self._job_ended:  # the batches that are being made are about to give room back
             self._job_ended.wait_for(lambda: has_room() or not self._unfinished_jobs)
-        for shelf, where in load.parts if has_room() else ():
+        for shelf, where in load.parts if has_room(_OVERDRAFT_BYTES) else ():
             for sample, held in zip(where.draws.samples.tolist(), shelf.load(where, self._submit), strict=True):
                 self._held[sample] |= held
 
